@@ -1,0 +1,37 @@
+"""Split a vision model across a Jetson's GPU and DLA cores, and run it as a pipeline.
+
+The names in ``__all__`` are the public interface. Each is imported on first use, so that a
+deployed bundle runs where the compiler's dependencies are not installed.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jedic.compiler import compile
+    from jedic.errors import InputError, JedicError
+    from jedic.ir import Graph
+    from jedic.models import load
+    from jedic.runtime.bundle import Bundle
+    from jedic.runtime.pipeline import Pipeline
+
+__version__ = "0.1.0"
+__all__ = ["Bundle", "Graph", "InputError", "JedicError", "Pipeline", "compile", "load"]
+
+_HOMES = {
+    "Bundle": "jedic.runtime.bundle",
+    "Graph": "jedic.ir",
+    "InputError": "jedic.errors",
+    "JedicError": "jedic.errors",
+    "Pipeline": "jedic.runtime.pipeline",
+    "compile": "jedic.compiler",
+    "load": "jedic.models",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'jedic' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

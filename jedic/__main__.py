@@ -1,0 +1,3 @@
+from jedic.cli import main
+
+main()

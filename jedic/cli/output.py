@@ -1,0 +1,108 @@
+"""Everything that the command prints passes through here.
+
+Names from a model or a file stay text: no markup is read, and control characters are escaped.
+"""
+
+from __future__ import annotations
+
+import json
+import logging
+import re
+import sys
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Callable, Iterable, Iterator, Sequence, TextIO
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+_CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_PIPED_WIDTH = 10_000  # a pipe gets whole lines
+
+
+def say(text: str = "") -> None:
+    _write(sys.stdout, text)
+
+
+def error(text: str) -> None:
+    _write(sys.stderr, f"error: {text}")
+
+
+def print_json(value: object) -> None:
+    sys.stdout.write(json.dumps(value, indent=1) + "\n")
+
+
+def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print a table. A heading that starts with ">" aligns its column to the right."""
+    from rich import box
+    from rich.table import Table
+
+    grid = Table(box=box.SIMPLE_HEAD if sys.stdout.isatty() else None, pad_edge=False)
+    for heading in columns:
+        right = heading.startswith(">")
+        grid.add_column(heading.lstrip(">"), justify="right" if right else "left", overflow="fold")
+    for row in rows:
+        grid.add_row(*(_plain(str(cell)) for cell in row))
+    console = _console(sys.stdout)
+    with console.capture() as captured:
+        console.print(grid)
+    lines = captured.get().splitlines()
+    _write_encodable(sys.stdout, "".join(line.rstrip() + "\n" for line in lines))
+
+
+@contextmanager
+def progress() -> Iterator[Callable[[str, int, int | None], None]]:
+    """Yield `report(task, done, total)`, which draws a bar for each task on a terminal."""
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
+
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
+    quiet = not sys.stderr.isatty()
+    tasks: dict[str, TaskID] = {}
+    with Progress(*columns, console=_console(sys.stderr), transient=True, disable=quiet) as bars:
+
+        def report(task: str, done: int, total: int | None) -> None:
+            if task not in tasks:
+                tasks[task] = bars.add_task(_plain(task), total=total)
+            bars.update(tasks[task], completed=done, total=total, visible=done != total)
+
+        yield report
+
+
+@contextmanager
+def showing_log() -> Iterator[None]:
+    """Print the package's log on stderr: INFO as notes, and warnings as such."""
+    logger, handler = logging.getLogger("jedic"), _Handler()
+    level = logger.level
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        kind = "warning" if record.levelno >= logging.WARNING else "note"
+        _write(sys.stderr, f"{kind}: {record.getMessage()}")
+
+
+def _console(file: TextIO) -> Console:
+    from rich.console import Console
+
+    width = None if file.isatty() else _PIPED_WIDTH
+    return Console(file=file, width=width, markup=False, emoji=False, highlight=False)
+
+
+def _plain(text: str) -> str:
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def _write(file: TextIO, text: str) -> None:
+    _write_encodable(file, _plain(text) + "\n")
+
+
+def _write_encodable(file: TextIO, text: str) -> None:
+    encoding = getattr(file, "encoding", None) or "utf-8"
+    file.write(text.encode(encoding, "backslashreplace").decode(encoding))
+    file.flush()

@@ -1,0 +1,43 @@
+"""Run nodes on ONNX Runtime, the judge of what a graph means."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+from typing import Mapping, Sequence
+
+import onnx_graphsurgeon as gs
+
+from jedic.ir.export import Opsets, export_model
+from jedic.ir.nodes import Array, reads, writes
+from jedic.ir.wire import write_model
+from jedic.runtime.sessions import Session
+
+
+def open_session(
+    nodes: Sequence[gs.Node],
+    inputs: Sequence[gs.Tensor],
+    outputs: Sequence[gs.Tensor],
+    opsets: Opsets,
+    *,
+    optimize: bool = True,
+    plugins: Sequence[str] = (),
+) -> Session:
+    """Load nodes for repeated runs. `outputs` may be any tensors that they compute."""
+    model, weights = export_model(nodes, inputs, outputs, opsets)
+    threads = 0 if len(nodes) > 1 else 1
+    if not weights:
+        data = model.SerializeToString()
+        return Session(data, threads=threads, optimize=optimize, plugins=plugins)
+    with tempfile.TemporaryDirectory(prefix="jedic-") as folder:
+        path = Path(folder) / "model.onnx"
+        write_model(path, model, weights)
+        return Session(path, threads=threads, optimize=optimize, plugins=plugins)
+
+
+def evaluate_node(node: gs.Node, opsets: Opsets, values: Mapping[str, Array]) -> list[Array]:
+    """Run one node, given a value for each variable that it reads."""
+    feed = {tensor.name: values[tensor.name] for tensor in reads(node)}
+    inputs = [gs.Variable(name, array.dtype, array.shape) for name, array in feed.items()]
+    outputs = [gs.Variable(tensor.name) for tensor in writes(node)]
+    return list(open_session([node], inputs, outputs, opsets, optimize=False).run(feed).values())

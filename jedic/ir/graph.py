@@ -1,0 +1,439 @@
+"""The graph that importers make, users edit and passes rewrite."""
+
+from __future__ import annotations
+
+import copy
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as surgeon
+from onnx_graphsurgeon import Constant, Node, Tensor, Variable
+
+from jedic.errors import InputError, listed, suggest
+from jedic.files import StrPath
+from jedic.ir import order, stored
+from jedic.ir.builder import Builder
+from jedic.ir.check import check_structure
+from jedic.ir.cloning import Cloner
+from jedic.ir.evaluate import open_session
+from jedic.ir.export import export_model
+from jedic.ir.layers import Layer, LayerInfo, group_layers, number_layers
+from jedic.ir.names import Names, all_tensors, make_names_unique
+from jedic.ir.nodes import (
+    LAYER,
+    Array,
+    describe,
+    is_static,
+    producer,
+    reads,
+    shape_text,
+    tags,
+    walk,
+    writes,
+)
+from jedic.ir.shapes import ShapeInference
+from jedic.ir.wire import write_model
+
+OPSET = 17  # the newest that every JetPack from 5.1 parses
+
+
+class Graph:
+    """A model with numbered layers. Its nodes and tensors are GraphSurgeon's.
+
+    Copies share weight arrays: replace an array, and never write into one.
+    """
+
+    def __init__(self, gs: surgeon.Graph | None = None, name: str = "model") -> None:
+        self._gs = surgeon.Graph(opset=OPSET) if gs is None else gs
+        self.name = name
+        self.metadata: dict[str, Any] = {}  # JSON values, saved with the graph
+        self.properties: dict[str, str] = {}  # other tools' ONNX metadata, kept as found
+        self._layer_table: list[LayerInfo] = []
+        self._names: Names | None = None
+        # Edits wait here, by the node that they replace, so that many cost one pass over the list.
+        self._splices: dict[int, tuple[Node, list[Node]]] = {}
+
+    # Looking things up
+
+    @property
+    def gs(self) -> surgeon.Graph:
+        """The GraphSurgeon graph. After editing it directly, call `refresh`."""
+        if self._splices:
+            nodes, waiting = [], self._gs.nodes[::-1]
+            while waiting:
+                node = waiting.pop()
+                if id(node) in self._splices:
+                    waiting.extend(reversed(self._splices.pop(id(node))[1]))
+                else:
+                    nodes.append(node)
+            self._gs.nodes[:] = nodes
+            self._splices.clear()
+        return self._gs
+
+    @property
+    def nodes(self) -> list[Node]:
+        """The nodes in running order, as a list that later edits leave alone."""
+        return list(self.gs.nodes)
+
+    @property
+    def inputs(self) -> list[Variable]:
+        return list(self._gs.inputs)
+
+    @property
+    def outputs(self) -> list[Variable]:
+        return list(self._gs.outputs)
+
+    @property
+    def opsets(self) -> dict[str, int]:
+        """The operator set's version by domain. The standard domain is ""."""
+        domains = {item.domain: item.version for item in self._gs.import_domains or ()}
+        domains.pop("ai.onnx", None)
+        return {**domains, "": self._gs.opset}
+
+    @property
+    def layers(self) -> list[Layer]:
+        return group_layers(self.gs, self._layer_table)
+
+    def layer(self, index: int) -> Layer:
+        if not -len(self._layer_table) <= index < len(self._layer_table):
+            raise InputError(
+                f"there is no layer {index}: {self.name} has layers 0 to "
+                f"{len(self._layer_table) - 1}.",
+                "List them with: jedic inspect MODEL",
+            )
+        return self.layers[index]
+
+    def find(self, *ops: str, where: Callable[[Node], bool] | None = None) -> list[Node]:
+        """Return the nodes that are one of `ops` (any, if none is given) and satisfy `where`."""
+        return [n for n in self.gs.nodes if (not ops or n.op in ops) and (not where or where(n))]
+
+    def tensor(self, name: str | Tensor) -> Tensor:
+        """Return the tensor of that name. A tensor is returned as it is."""
+        if not isinstance(name, str):
+            return name
+        for tensor in (*self._gs.inputs, *(t for n in self.gs.nodes for t in n.outputs + n.inputs)):
+            if name and tensor.name == name:
+                return tensor
+        names = [tensor.name for tensor in all_tensors(self.gs)]
+        if name in names:
+            raise InputError(
+                f"tensor {name!r} lies inside the body of an If or Loop, which cannot be divided.",
+                "Use a tensor before or after that node.",
+            )
+        raise InputError(
+            f"{self.name} has no tensor named {name!r}.",
+            suggest(name, names),
+            "List each layer's output with: jedic inspect MODEL",
+        )
+
+    def is_output(self, tensor: Tensor) -> bool:
+        return any(tensor is output for output in self._gs.outputs)
+
+    def sole_reader(self, tensor: Tensor) -> Node | None:
+        """Return the one node that needs a tensor, or None if anything else does too."""
+        readers = tensor.outputs
+        alone = readers and all(reader is readers[0] for reader in readers)
+        return readers[0] if alone and not self.is_output(tensor) else None
+
+    # Editing
+
+    def add_input(self, name: str, shape: Sequence[int], dtype: Any = np.float32) -> Variable:
+        tensor = Variable(self._taken_names().fresh(name), np.dtype(dtype), list(shape))
+        self._gs.inputs.append(tensor)
+        return tensor
+
+    def add_output(self, tensor: str | Tensor) -> None:
+        tensor = self.tensor(tensor)
+        if not self.is_output(tensor):
+            self._gs.outputs.append(tensor)
+
+    @contextmanager
+    def append(self, layer: str | None = None, *, alias: int | None = None) -> Iterator[Builder]:
+        """Add nodes at the end. With `layer`, a type, they form a new layer.
+
+        A layer that gets no nodes passes on layer `alias`, by default the one before it.
+        """
+        index = len(self._layer_table)
+        new_tags = {LAYER: index} if layer else {}
+        with self._building(f"layer{index}" if layer else "added", new_tags) as new:
+            yield new
+        self._gs.nodes.extend(new.nodes)
+        if layer:
+            self._layer_table.append(LayerInfo(layer, alias))
+
+    @contextmanager
+    def replace(self, node: Node) -> Iterator[Builder]:
+        """Put new nodes in the place of `node`, with its layer, device and precision.
+
+        The last new node takes over the old outputs, names included. Nodes that only the old one
+        needed go with it. If the block makes no node, nothing changes.
+        """
+        old = writes(node)
+        with self._building(old[0].name, tags(node)) as new:
+            yield new
+            if new.results and len(new.results) != len(old):
+                raise InputError(
+                    f"{describe(node)} has {len(old)} outputs, its replacement {len(new.results)}.",
+                    "Name one tensor for each with new.result(...).",
+                )
+        if not new.results:
+            return
+        for tensor, result in zip(old, list(new.results)):
+            if not any(producer(result) is made for made in new.nodes):
+                result = new.op("Identity", result)
+            maker = producer(result)
+            assert maker is not None
+            if result.dtype is not None and (is_static(result) or tensor.shape is None):
+                tensor.dtype, tensor.shape = result.dtype, result.shape
+            self.redirect(result, tensor)
+            maker.outputs = [tensor if output is result else output for output in maker.outputs]
+        self._discard(node, new.nodes)
+
+    @contextmanager
+    def insert_after(self, tensor: str | Tensor) -> Iterator[Builder]:
+        """Put new nodes between a tensor and everything that reads it.
+
+        After a model output, the result takes the output's place and name.
+        """
+        tensor = self.tensor(tensor)
+        source, readers = producer(tensor), list(tensor.outputs)
+        with self._building(tensor.name, tags(source) if source is not None else {}) as new:
+            yield new
+        if not new.nodes:
+            return
+        result = new.results[0]
+        self.redirect(tensor, result, readers)
+        if self.is_output(tensor) and source is not None:
+            self._gs.outputs = [result if t is tensor else t for t in self._gs.outputs]
+            tensor.name, result.name = result.name, tensor.name
+        if source is None:
+            self._gs.nodes[:0] = new.nodes
+        else:
+            waiting = self._splices.setdefault(id(source), (source, [source]))[1]
+            waiting[1:1] = new.nodes
+
+    def remove(self, node: Node) -> None:
+        """Take out a node. Whatever read its first output reads its first input instead."""
+        first, *others = node.outputs
+        if any(tensor.outputs or self.is_output(tensor) for tensor in others):
+            raise InputError(
+                f"cannot remove {describe(node)}: more than its first output is in use.",
+                "Use graph.replace to say what takes the place of each.",
+            )
+        source = node.inputs[0]
+        if self.is_output(first):
+            if producer(source) is None or self.is_output(source):
+                with self.replace(node) as new:  # both names must survive
+                    new.result(source)
+                return
+            self._gs.outputs = [source if t is first else t for t in self._gs.outputs]
+            source.name = first.name
+        self.redirect(first, source)
+        self._discard(node, [])
+
+    def redirect(self, old: Tensor, new: Tensor, readers: Iterable[Node] | None = None) -> None:
+        """Make the readers of `old` (all of them, by default) read `new`."""
+        for reader in list(old.outputs if readers is None else readers):
+            for index, tensor in enumerate(reader.inputs):
+                if tensor is old:
+                    reader.inputs[index] = new
+
+    def constant(self, name: str, values: Array) -> Constant:
+        """Make a constant, with `name` or a free name like it."""
+        return Constant(self._taken_names().fresh(name), values)
+
+    def prune(self) -> None:
+        """Drop the nodes that no output needs."""
+        kept = order.needed(self.gs.nodes, self._gs.outputs)
+        live = {id(node) for node in kept}
+        for node in self._gs.nodes:
+            if id(node) not in live:
+                _disconnect(node)
+        self._gs.nodes[:] = kept
+
+    def apply(self, *passes: Callable[[Graph], object]) -> None:
+        """Run passes, which are functions that edit a graph, and name any that breaks it."""
+        for run in passes:
+            run(self)
+            try:
+                self.refresh()
+            except InputError as error:
+                name = getattr(run, "__name__", repr(run))
+                raise InputError(
+                    f"pass {name} broke the graph: {error.message}", *error.hints
+                ) from None
+
+    def refresh(self) -> None:
+        """Sort and check the nodes, and bring shapes and layer numbers up to date."""
+        self._gs.nodes[:] = order.sort(self.gs.nodes)
+        self.check()
+        if not all(node.name for node in self._gs.nodes):
+            make_names_unique(self._gs)
+        self._names = None
+        ShapeInference(self.opsets).visit_all(self._gs.nodes)
+        number_layers(self._gs.nodes, self._layer_table)
+
+    def check(self) -> None:
+        """Raise InputError if a name is used twice or a tensor lacks its one source."""
+        check_structure(self.gs)
+
+    # New graphs from old
+
+    def copy(self) -> Graph:
+        return self.subgraph(self.gs.nodes, self.inputs, self.outputs)
+
+    def subgraph(
+        self, nodes: Iterable[Node], inputs: Iterable[Tensor], outputs: Iterable[Tensor]
+    ) -> Graph:
+        """Return a graph of copies of exactly these nodes, which keep their layer numbers."""
+        gs = self._gs
+        part = surgeon.Graph(
+            list(nodes), list(inputs), list(outputs), self.name, None, gs.opset, gs.import_domains
+        )
+        graph = Graph(Cloner().graph(part), self.name)
+        graph.metadata = copy.deepcopy(self.metadata)
+        graph.properties = dict(self.properties)
+        graph._layer_table = list(self._layer_table)
+        return graph
+
+    def extract(
+        self,
+        inputs: Sequence[str | Tensor] | None = None,
+        outputs: Sequence[str | Tensor] | None = None,
+    ) -> Graph:
+        """Return the part that computes `outputs` from `inputs` (by default, the model's own)."""
+        starts = [self.tensor(tensor) for tensor in inputs or self.inputs]
+        ends = [self.tensor(tensor) for tensor in outputs or self.outputs]
+        nodes = order.needed(self.gs.nodes, ends, starts)
+        used = {t.name for node in nodes for t in reads(node)} | {t.name for t in ends}
+        if missing := used & {t.name for t in self.inputs} - {t.name for t in starts}:
+            raise InputError(
+                f"those outputs also depend on {listed(sorted(missing))}, by a path that passes "
+                "none of the given inputs.",
+                "Add the tensors that skip over the cut to the inputs.",
+            )
+        return self.subgraph(nodes, [t for t in starts if t.name in used], ends)
+
+    def join(self, second: Graph, connect: Mapping[str, str] | None = None) -> Graph:
+        """Return a model that feeds this one's outputs to `second`.
+
+        `connect` maps outputs of this model to inputs of the second. Without it they are paired
+        by name, or else in order. The second model's layers are numbered after this one's.
+        """
+        if second.opsets[""] != self.opsets[""]:
+            raise InputError(
+                f"cannot join models of opsets {self.opsets['']} and {second.opsets['']}.",
+                "Export both with the same opset.",
+            )
+        joined = self.copy()
+        pairs = [
+            (joined.tensor(output), second.tensor(entry))
+            for output, entry in (connect or _pair_up(self.outputs, second.inputs)).items()
+        ]
+        cloner = Cloner(joined._taken_names().fresh)
+        for output, entry in pairs:
+            if (output.dtype, list(output.shape or ())) != (entry.dtype, list(entry.shape or ())):
+                raise InputError(
+                    f"cannot feed {output.name!r} ({output.dtype} {shape_text(output.shape)}) to "
+                    f"{entry.name!r} ({entry.dtype} {shape_text(entry.shape)}).",
+                    "Insert a Resize, Reshape or Cast first, or pair them with connect=.",
+                )
+            cloner.substitute(entry, output)
+        added = cloner.graph(second.gs)
+
+        offset = len(joined._layer_table)
+        for node in added.nodes:
+            if LAYER in node.attrs:
+                node.attrs[LAYER] += offset
+        joined._layer_table += [
+            LayerInfo(kind, None if alias is None else alias + offset)
+            for kind, alias in second._layer_table
+        ]
+        inner = {output.name for output, _ in pairs}
+        gs = joined._gs
+        gs.nodes.extend(added.nodes)
+        gs.inputs = joined.inputs + [t for t in added.inputs if t.name not in inner]
+        gs.outputs = [t for t in joined.outputs if t.name not in inner] + list(added.outputs)
+        domains = {**second.opsets, **self.opsets}
+        gs.import_domains = [onnx.helper.make_opsetid(*item) for item in domains.items()]
+        joined.metadata.update(copy.deepcopy(second.metadata))
+        joined.refresh()
+        return joined
+
+    # Running and saving
+
+    def run(
+        self, inputs: Mapping[str, Array], outputs: Sequence[str | Tensor] | None = None
+    ) -> dict[str, Array]:
+        """Run once on ONNX Runtime. `outputs` may name any tensors."""
+        wanted = [self.tensor(tensor) for tensor in outputs or self.outputs]
+        nodes = order.needed(order.sort(self.gs.nodes), wanted)
+        return open_session(nodes, self.inputs, wanted, self.opsets).run(inputs)
+
+    def save(self, path: StrPath) -> None:
+        """Write a plain ONNX file, from which `jedic.load` restores layers and metadata."""
+        self.refresh()
+        nodes = self._gs.nodes
+        model, weights = export_model(nodes, self.inputs, self.outputs, self.opsets, self.name)
+        ours = stored.encode(nodes, self._layer_table, self.metadata)
+        onnx.helper.set_model_props(model, {**self.properties, stored.KEY: ours})
+        write_model(Path(path), model, weights)
+
+    def _restore(self, properties: Mapping[str, str]) -> None:
+        """Take back what `save` stored in a file's metadata."""
+        self.properties = dict(properties)
+        if (text := self.properties.pop(stored.KEY, None)) is not None:
+            self._layer_table, self.metadata = stored.restore(text, self.gs.nodes)
+
+    def __repr__(self) -> str:
+        return f"<Graph {self.name}: {len(self._layer_table)} layers, {len(self.gs.nodes)} nodes>"
+
+    def _taken_names(self) -> Names:
+        if self._names is None:
+            items = (*walk(self.gs.nodes), *all_tensors(self.gs))
+            self._names = Names(item.name for item in items)
+        return self._names
+
+    @contextmanager
+    def _building(self, scope: str, new_tags: Mapping[str, Any]) -> Iterator[Builder]:
+        builder = Builder(self._taken_names(), self.opsets, scope, new_tags)
+        try:
+            yield builder
+        except BaseException:
+            for node in builder.nodes:
+                _disconnect(node)
+            raise
+
+    def _discard(self, node: Node, successors: list[Node]) -> None:
+        """Swap a node for its successors, and drop whatever only that node needed."""
+        waiting = [(node, successors)]
+        while waiting:
+            node, successors = waiting.pop()
+            inserted = self._splices.get(id(node), (node, [node]))[1][1:]
+            self._splices[id(node)] = node, successors + inserted
+            sources = {id(s): s for s in map(producer, reads(node)) if s is not None}
+            _disconnect(node)
+            for source in sources.values():
+                if not any(t.outputs or self.is_output(t) for t in source.outputs):
+                    waiting.append((source, []))
+
+
+def _disconnect(node: Node) -> None:
+    for inner in list(walk([node])):
+        inner.inputs.clear()
+        inner.outputs.clear()
+
+
+def _pair_up(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> dict[str, str]:
+    offered, wanted = [t.name for t in outputs], [t.name for t in inputs]
+    if same := [name for name in wanted if name in offered]:
+        return dict(zip(same, same))
+    if len(offered) != len(wanted):
+        raise InputError(
+            f"cannot tell which outputs ({listed(offered)}) feed which inputs ({listed(wanted)}).",
+            "Pair them with connect={OUTPUT: INPUT}.",
+        )
+    return dict(zip(offered, wanted))

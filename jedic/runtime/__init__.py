@@ -1,0 +1,1 @@
+"""Open bundles and run them. Nothing here needs onnx or GraphSurgeon."""

@@ -1,0 +1,162 @@
+"""The schema of manifest.json. A new field needs a default, so that older bundles still open."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+from typing import Any, Dict, List, Literal, Optional, Tuple
+
+import msgspec
+import numpy as np
+from typing_extensions import Annotated
+
+from jedic import __version__, limits
+from jedic.runtime.plans import Plan
+
+FORMAT = 1
+
+Device = Literal["gpu", "cpu", "dla0", "dla1"]
+Precision = Literal["fp32", "fp16", "int8"]
+ElementType = Literal[
+    "float16", "float32", "float64", "int8", "int16", "int32", "int64",
+    "uint8", "uint16", "uint32", "uint64", "bool",
+]  # fmt: skip
+Size = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class TensorSpec(msgspec.Struct, frozen=True):
+    name: str
+    dtype: ElementType
+    shape: Optional[Tuple[Optional[Size], ...]]  # None wherever the data decides
+
+    def __post_init__(self) -> None:
+        if math.prod(self.static_shape or ()) > limits.TENSOR_ELEMENTS:
+            raise ValueError(f"tensor {self.name!r} is too large")
+
+    @property
+    def static_shape(self) -> Optional[Tuple[int, ...]]:
+        if self.shape is None or None in self.shape:
+            return None
+        return tuple(size for size in self.shape if size is not None)
+
+    @property
+    def nbytes(self) -> int:
+        """The size as the stage graphs type it, or 0 when that depends on the data."""
+        shape = self.static_shape
+        return 0 if shape is None else math.prod(shape) * np.dtype(self.dtype).itemsize
+
+
+class Stage(msgspec.Struct, kw_only=True):
+    devices: Annotated[List[Device], msgspec.Meta(min_length=1)]
+    precision: Precision
+    streams: Annotated[int, msgspec.Meta(ge=1, le=limits.STREAMS)]
+    layers: Tuple[int, int]  # first and last
+    macs: int
+    inputs: List[TensorSpec]
+    outputs: List[TensorSpec]
+    onnx: str  # the float graph; its metadata holds layer precisions and INT8 ranges
+    reference: Optional[str] = None  # what ONNX Runtime runs, where that is not `onnx`
+    int8_macs: int = 0
+    aux_streams: Optional[int] = None
+    dla_sram: Optional[int] = None  # KiB
+    cuda_graph: bool = True
+    estimated_ms: Optional[float] = None
+    plans: Dict[str, Plan] = {}  # by kind of device: "gpu" or "dla"
+
+    def stream_devices(self) -> List[Device]:
+        """Return each stream's device. Every device gets the same number, and at least one."""
+        return self.devices * math.ceil(self.streams / len(self.devices))
+
+
+class SelfTest(msgspec.Struct, kw_only=True):
+    file: str  # .npz of a reference run; array `str(i)` is the tensor `tensors[i]`
+    tensors: List[str]  # the model's inputs and every stage's outputs
+
+
+class Move(msgspec.Struct, kw_only=True):
+    """Layers that run on another device than the split asked for."""
+
+    layers: List[int]
+    to: str
+    reason: str
+
+
+class Rewrite(msgspec.Struct, kw_only=True):
+    name: str
+    layers: List[int]
+    max_error: Optional[float] = None  # of one approximated activation; None if it is exact
+
+
+class Accuracy(msgspec.Struct, kw_only=True):
+    """The quantized model against the float one, simulated on ONNX Runtime."""
+
+    measure: str
+    float_score: float
+    int8_score: float
+    loss: float  # the share of the float score that is gone
+    samples: int
+    held_out: bool  # whether the samples were kept out of the calibration that was judged
+    worst_layers: List[int] = []
+    lifted_layers: List[int] = []  # kept in FP16 to meet --max-loss
+
+
+class Report(msgspec.Struct, kw_only=True):
+    """What the compiler did and measured. The runtime does not depend on any of it."""
+
+    split: str = ""  # as asked for, with the cuts that it resolved to
+    cuts: List[str] = []  # each cut in words
+    error: Optional[float] = None  # relative L2 of the worst output, stages against source
+    rewrites: List[Rewrite] = []
+    moves: List[Move] = []
+    calibration: Optional[str] = None  # where the INT8 ranges came from, in words
+    accuracy: Optional[Accuracy] = None
+    warnings: List[str] = []
+    estimated_fps: Optional[float] = None
+    estimated_gpu_only_fps: Optional[float] = None
+    bottleneck: Optional[str] = None
+
+
+class Manifest(msgspec.Struct, kw_only=True):
+    format: int = FORMAT
+    jedic: str = __version__
+    model: str
+    target: str
+    backend: Optional[str] = None  # the plug-in for GPU and DLA stages, if not the usual one
+    workspace: Optional[int] = None  # MiB
+    batch: Annotated[int, msgspec.Meta(ge=1)]
+    buffers: Optional[Annotated[int, msgspec.Meta(ge=1, le=limits.BUFFERS)]] = None
+    inputs: List[TensorSpec]
+    outputs: List[TensorSpec]
+    stages: Annotated[List[Stage], msgspec.Meta(min_length=1, max_length=limits.STAGES)]
+    metadata: Dict[str, Any] = {}  # the graph's: its application, and whether weights are seeded
+    self_test: Optional[SelfTest] = None
+    report: Report = msgspec.field(default_factory=Report)
+    files: Dict[str, str] = {}  # SHA-256 by path
+
+    def __post_init__(self) -> None:
+        known = {tensor.name for tensor in self.inputs}
+        for stage in self.stages:
+            if unknown := [tensor.name for tensor in stage.inputs if tensor.name not in known]:
+                raise ValueError(f"a stage reads {unknown[0]!r}, which no earlier stage writes")
+            known.update(tensor.name for tensor in stage.outputs)
+        if unknown := [tensor.name for tensor in self.outputs if tensor.name not in known]:
+            raise ValueError(f"no stage writes the output {unknown[0]!r}")
+
+    def named_files(self) -> List[str]:
+        """Return the files that the stages and the self-test refer to."""
+        names = [self.self_test.file if self.self_test else None]
+        for stage in self.stages:
+            names += [stage.onnx, stage.reference, *(plan.file for plan in stage.plans.values())]
+        return [name for name in names if name is not None]
+
+
+def checksum(fields: Dict[str, Any]) -> str:
+    """Return the digest that guards a manifest's own text, whatever its layout."""
+    guarded = {key: value for key, value in fields.items() if key != "checksum"}
+    return hashlib.sha256(json.dumps(guarded, sort_keys=True).encode()).hexdigest()
+
+
+def encode(manifest: Manifest) -> bytes:
+    fields = json.loads(msgspec.json.encode(manifest))
+    return (json.dumps({**fields, "checksum": checksum(fields)}, indent=1) + "\n").encode()

@@ -1,0 +1,102 @@
+"""The machines that jedic compiles for, as data. A new board is a new row."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+from typing import Tuple
+
+from jedic.errors import InputError, choose
+
+Version = Tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Dla:
+    """What one generation of the DLA takes, beyond what TensorRT's rules give all of them."""
+
+    name: str
+    softmax: bool
+    broadcasts: bool  # elementwise layers take two run-time tensors of different shapes
+    subtracts_constants: bool
+    slow_fp16: bool
+    max_dimension: int = 8192
+    max_batch: int = 4096
+    buffer_banks: int = 15  # documented as 16, but an Orin refused a layer that needs exactly 16
+    loadable_bytes: int = 2**30  # of internal tensors
+    loadables_per_core: int = 16
+
+
+XAVIER_DLA = Dla(
+    "xavier", softmax=False, broadcasts=False, subtracts_constants=False, slow_fp16=False
+)
+ORIN_DLA = Dla("orin", softmax=True, broadcasts=True, subtracts_constants=True, slow_fp16=True)
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    tensorrt: Version | None = None  # None where it is not known ahead of the build
+    dla: Dla | None = None
+    dla_cores: int = 0
+    gpu: bool = True
+    jetson: bool = False
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        cores = range(self.dla_cores if self.tensorrt_has_dla else 0)
+        return (*(["gpu"] if self.gpu else []), *(f"dla{core}" for core in cores), "cpu")
+
+    @property
+    def tensorrt_has_dla(self) -> bool:
+        """Jetson's TensorRT drives the DLA up to 10.7, and AGX Orin's again from 11.4.1."""
+        if self.tensorrt is None:
+            return False
+        # "11.4" means the JetPack release, 11.4.1. Version 11.5.0 has no Jetson DLA.
+        returned = self.tensorrt >= (11, 4) and self.tensorrt not in ((11, 4, 0), (11, 5, 0))
+        return self.tensorrt < (10, 8) or (returned and self.name == "orin")
+
+    @property
+    def explicit_dla_int8(self) -> bool:
+        """Tell whether INT8 on the DLA is written as Q/DQ nodes, and not as implicit scales."""
+        return self.tensorrt is not None and self.tensorrt >= (11,)
+
+    def __str__(self) -> str:
+        """Return the name by which `find_target` gives this target back."""
+        if self.tensorrt is None or self.tensorrt == TARGETS[self.name].tensorrt:
+            return self.name
+        return f"{self.name}@{'.'.join(map(str, self.tensorrt))}"
+
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("cpu", gpu=False),
+        Target("xavier", (8, 5), XAVIER_DLA, 2, jetson=True),
+        Target("xavier-nx", (8, 5), XAVIER_DLA, 2, jetson=True),
+        Target("orin", (10, 3), ORIN_DLA, 2, jetson=True),
+        Target("orin-nx", (10, 3), ORIN_DLA, 2, jetson=True),
+        Target("orin-nano", (10, 3), jetson=True),
+        Target("thor", (10, 13), jetson=True),
+        Target("gpu"),
+        Target("rtx"),
+    )
+}
+
+
+def find_target(spec: str) -> Target:
+    """Return the target that `orin` or `orin@8.6` names."""
+    name, at, version = spec.partition("@")
+    target = TARGETS[choose("target", name, TARGETS)]
+    if not at:
+        return target
+    if not target.gpu or target.name == "rtx":
+        raise InputError(f"target {target.name} takes no TensorRT version.", f"Use: {target.name}")
+    if re.fullmatch(r"[0-9]{1,2}(\.[0-9]{1,3}){1,3}", version.strip()):
+        numbers = tuple(int(part) for part in version.split("."))[:3]
+        if numbers >= (8, 5):
+            return replace(target, tensorrt=numbers)
+    raise InputError(
+        f"{version!r} is not a TensorRT version that jedic supports (8.5 and later).",
+        f"Write the target like this: {target.name}@8.6",
+    )
