@@ -58,6 +58,7 @@ class Stage(msgspec.Struct, kw_only=True):
     onnx: str  # the float graph; its metadata holds layer precisions and INT8 ranges
     reference: Optional[str] = None  # what ONNX Runtime runs, where that is not `onnx`
     int8_macs: int = 0
+    loadables: int = 0  # predicted, on each of its DLA cores
     aux_streams: Optional[int] = None
     dla_sram: Optional[int] = None  # KiB
     cuda_graph: bool = True
@@ -129,6 +130,8 @@ class Manifest(msgspec.Struct, kw_only=True):
     inputs: List[TensorSpec]
     outputs: List[TensorSpec]
     stages: Annotated[List[Stage], msgspec.Meta(min_length=1, max_length=limits.STAGES)]
+    # The type in which a tensor travels between GPU and DLA stages, where it is not its own.
+    boundaries: Dict[str, Literal["float16", "int8"]] = {}
     metadata: Dict[str, Any] = {}  # the graph's: its application, and whether weights are seeded
     self_test: Optional[SelfTest] = None
     report: Report = msgspec.field(default_factory=Report)
