@@ -33,17 +33,17 @@ _IDLE_AT_INFERENCE = _words("""
     contrastive_neg_max coord_scale counters_per_class cutmix decay delta_normalizer dets_for_show
     dets_for_track dont_update dontsave dot dropblock dropblock_size dropblock_size_abs
     dropblock_size_rel dynamic_minibatch ema_alpha embedding_layer eps equidistant_point exposure
-    flip focal_loss forced gamma gaussian_noise grad_centr hue ignore_thresh iou_loss
-    iou_normalizer iou_thresh iou_thresh_kind jitter label_smooth_eps learning_rate
-    learning_rate_min log loss_scale map mask_scale max max_batches max_chart_loss max_crop
-    max_delta max_epochs max_ratio mean min_crop min_ratio mixup momentum mosaic mosaic_bound noloss noobj
-    noobject_scale num_sigmas_reject_badlabels obj_normalizer object_scale objectness_smooth
-    onlyforward optimized_memory policy power probability random ratio reorg rescore resize
-    resize_step rotate saturation scales seq_scales sequential_subdivisions sgdr_cycle sgdr_mult
-    shift show_details show_receptive_field sim_thresh smooth std step steps stopbackward stream
-    stretch stretch_sway subdivisions sway thresh time_steps track track_ciou_norm
-    track_history_size train_only_bn truth truth_thresh try_fix_nan type uc_normalizer unsupervised
-    use_cuda_graph wait_stream weights_reject_freq workspace_size_limit_mb yolo_layer
+    flip focal_loss forced gamma gaussian_noise grad_centr hue ignore_thresh iou_loss iou_normalizer
+    iou_thresh iou_thresh_kind jitter label_smooth_eps learning_rate learning_rate_min log
+    loss_scale map mask_scale max max_batches max_chart_loss max_crop max_delta max_epochs max_ratio
+    mean min_crop min_ratio mixup momentum mosaic mosaic_bound noloss noobj noobject_scale
+    num_sigmas_reject_badlabels obj_normalizer object_scale objectness_smooth onlyforward
+    optimized_memory policy power probability random ratio reorg rescore resize resize_step rotate
+    saturation scales seq_scales sequential_subdivisions sgdr_cycle sgdr_mult shift show_details
+    show_receptive_field sim_thresh smooth std step steps stopbackward stream stretch stretch_sway
+    subdivisions sway thresh time_steps track track_ciou_norm track_history_size train_only_bn truth
+    truth_thresh try_fix_nan type uc_normalizer unsupervised use_cuda_graph wait_stream
+    weights_reject_freq workspace_size_limit_mb yolo_layer
 """)
 _IDLE_IN = {
     "contrastive": _words("classes temperature"),

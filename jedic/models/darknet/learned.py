@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 from onnx_graphsurgeon import Tensor
 
@@ -32,15 +34,14 @@ def convolutional(site: Site) -> Tensor:
     count_windows(site, x, size, 2 * padding, strides)
 
     arrays = _convolution_weights(site, (filters, x.shape[1] // groups, size, size))
-    x = site.new.op(
-        "Conv", x, arrays["kernel"], *(() if "scale" in arrays else [arrays["bias"]]),
-        kernel_shape=[size, size],
+    x = convolve(
+        site.new, x, arrays,
         strides=[1, 1] if blurred else strides,
         pads=[padding * dilation] * 4,
         dilations=[dilation] * 2,
         group=groups,
     )  # fmt: skip
-    x = activate(site, normalize(site.new, x, arrays), "logistic")
+    x = activate(site, x, "logistic")
     return blur(site, x, blurred, strides) if blurred else x
 
 
@@ -119,6 +120,13 @@ def implicit(site: Site) -> Tensor:
     return graph.constant(
         f"layer{site.index}", np.broadcast_to(values, (graph.inputs[0].shape[0], *shape))
     )
+
+
+def convolve(new: Builder, x: Tensor, arrays: Arrays, **attrs: Any) -> Tensor:
+    """Apply a kernel, and then either a batch norm or a bias."""
+    kernel, bias = arrays["kernel"], () if "scale" in arrays else [arrays["bias"]]
+    x = new.op("Conv", x, kernel, *bias, kernel_shape=list(kernel.shape[2:]), **attrs)
+    return normalize(new, x, arrays)
 
 
 def normalize(new: Builder, x: Tensor, arrays: Arrays) -> Tensor:
