@@ -9,7 +9,7 @@ import onnx_graphsurgeon as gs
 
 from jedic.ir.export import Opsets
 from jedic.ir.names import Names
-from jedic.ir.nodes import Array
+from jedic.ir.nodes import Array, disconnect
 from jedic.ir.shapes import ShapeInference
 
 Operand = Union[gs.Tensor, Array, float, Sequence[float], None]
@@ -67,6 +67,12 @@ class Builder:
     def result(self, *tensors: gs.Tensor) -> None:
         """Say what the new nodes produce, when that is not simply the last node's output."""
         self._results = list(tensors)
+
+    def discard(self) -> None:
+        """Forget everything made so far."""
+        for node in self.nodes:
+            disconnect(node)
+        self.nodes, self._results = [], None
 
     @property
     def results(self) -> list[gs.Tensor]:

@@ -26,6 +26,7 @@ from jedic.ir.nodes import (
     LAYER,
     Array,
     describe,
+    disconnect,
     is_static,
     producer,
     reads,
@@ -46,12 +47,19 @@ class Graph:
     Copies share weight arrays: replace an array, and never write into one.
     """
 
-    def __init__(self, gs: surgeon.Graph | None = None, name: str = "model") -> None:
+    def __init__(
+        self,
+        gs: surgeon.Graph | None = None,
+        name: str = "model",
+        properties: Mapping[str, str] | None = None,
+    ) -> None:
         self._gs = surgeon.Graph(opset=OPSET) if gs is None else gs
         self.name = name
         self.metadata: dict[str, Any] = {}  # JSON values, saved with the graph
-        self.properties: dict[str, str] = {}  # other tools' ONNX metadata, kept as found
+        self.properties = dict(properties or {})  # other tools' ONNX metadata, kept as found
         self._layer_table: list[LayerInfo] = []
+        if (saved := self.properties.pop(stored.KEY, None)) is not None:
+            self._layer_table, self.metadata = stored.restore(saved, self._gs.nodes)
         self._names: Names | None = None
         # Edits wait here, by the node that they replace, so that many cost one pass over the list.
         self._splices: dict[int, tuple[Node, list[Node]]] = {}
@@ -241,6 +249,13 @@ class Graph:
                 if tensor is old:
                     reader.inputs[index] = new
 
+    def set_input(self, node: Node, index: int, value: Tensor | Array) -> None:
+        """Make one input of a node this tensor, or a new constant of this array."""
+        if not isinstance(value, Tensor):
+            value = self.constant(f"{node.name}/input{index}", value)
+        node.inputs.extend([Variable.empty() for _ in range(index + 1 - len(node.inputs))])
+        node.inputs[index] = value
+
     def constant(self, name: str, values: Array) -> Constant:
         """Make a constant, with `name` or a free name like it."""
         return Constant(self._taken_names().fresh(name), values)
@@ -251,7 +266,7 @@ class Graph:
         live = {id(node) for node in kept}
         for node in self._gs.nodes:
             if id(node) not in live:
-                _disconnect(node)
+                disconnect(node)
         self._gs.nodes[:] = kept
 
     def apply(self, *passes: Callable[[Graph], object]) -> None:
@@ -293,9 +308,8 @@ class Graph:
         part = surgeon.Graph(
             list(nodes), list(inputs), list(outputs), self.name, None, gs.opset, gs.import_domains
         )
-        graph = Graph(Cloner().graph(part), self.name)
+        graph = Graph(Cloner().graph(part), self.name, self.properties)
         graph.metadata = copy.deepcopy(self.metadata)
-        graph.properties = dict(self.properties)
         graph._layer_table = list(self._layer_table)
         return graph
 
@@ -382,12 +396,6 @@ class Graph:
         onnx.helper.set_model_props(model, {**self.properties, stored.KEY: ours})
         write_model(Path(path), model, weights)
 
-    def _restore(self, properties: Mapping[str, str]) -> None:
-        """Take back what `save` stored in a file's metadata."""
-        self.properties = dict(properties)
-        if (text := self.properties.pop(stored.KEY, None)) is not None:
-            self._layer_table, self.metadata = stored.restore(text, self.gs.nodes)
-
     def __repr__(self) -> str:
         return f"<Graph {self.name}: {len(self._layer_table)} layers, {len(self.gs.nodes)} nodes>"
 
@@ -403,8 +411,7 @@ class Graph:
         try:
             yield builder
         except BaseException:
-            for node in builder.nodes:
-                _disconnect(node)
+            builder.discard()
             raise
 
     def _discard(self, node: Node, successors: list[Node]) -> None:
@@ -415,16 +422,10 @@ class Graph:
             inserted = self._splices.get(id(node), (node, [node]))[1][1:]
             self._splices[id(node)] = node, successors + inserted
             sources = {id(s): s for s in map(producer, reads(node)) if s is not None}
-            _disconnect(node)
+            disconnect(node)
             for source in sources.values():
                 if not any(t.outputs or self.is_output(t) for t in source.outputs):
                     waiting.append((source, []))
-
-
-def _disconnect(node: Node) -> None:
-    for inner in list(walk([node])):
-        inner.inputs.clear()
-        inner.outputs.clear()
 
 
 def _pair_up(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> dict[str, str]:

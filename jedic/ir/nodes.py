@@ -78,6 +78,13 @@ def writes(node: gs.Node) -> list[gs.Variable]:
     return [tensor for tensor in node.outputs if tensor.name]
 
 
+def disconnect(node: gs.Node) -> None:
+    """Take a node, and those in its bodies, off every tensor's list of readers and writers."""
+    for inner in list(walk([node])):
+        inner.inputs.clear()
+        inner.outputs.clear()
+
+
 def producer(tensor: gs.Tensor) -> gs.Node | None:
     return tensor.inputs[0] if tensor.inputs else None
 

@@ -66,7 +66,8 @@ class ShapeInference:
                 self._values[tensor.name] = value
                 tensor.dtype, tensor.shape = value.dtype, list(value.shape)
 
-    def _value(self, tensor: gs.Tensor) -> Array | None:
+    def value(self, tensor: gs.Tensor) -> Array | None:
+        """Return a tensor's value if it is small and fixed."""
         if isinstance(tensor, gs.Constant):
             return tensor.values if tensor.values.size <= _SMALL else None
         return self._values.get(tensor.name)
@@ -76,7 +77,7 @@ class ShapeInference:
 
     def _visit_if(self, node: gs.Node) -> None:
         branches = [node.attrs["else_branch"], node.attrs["then_branch"]]
-        if (condition := self._value(node.inputs[0])) is not None:
+        if (condition := self.value(node.inputs[0])) is not None:
             branches = [branches[bool(condition.item())]]
         for branch in branches:
             self.visit_all(branch.nodes)
@@ -95,7 +96,7 @@ class ShapeInference:
             return
         # Weights cannot affect a shape, and would spoil the reuse of answers.
         weighted = is_op(node, "Conv", "ConvTranspose", "BatchNormalization", "Gemm")
-        values = [None if weighted else self._value(tensor) for tensor in node.inputs]
+        values = [None if weighted else self.value(tensor) for tensor in node.inputs]
         question = (
             (node.op, domain, version, repr(attributes(node)), len(node.outputs)),
             tuple((t.dtype, repr(t.shape), getattr(t, "type", "")) for t in node.inputs),
@@ -152,7 +153,7 @@ class ShapeInference:
         keep_going = body.outputs[0]
         while is_op(producer(keep_going), "Identity"):
             keep_going = keep_going.i()
-        fixed = all(not t.name or self._value(t) is not None for t in loop.inputs[:2])
+        fixed = all(not t.name or self.value(t) is not None for t in loop.inputs[:2])
         return fixed and (keep_going is body.inputs[1] or isinstance(keep_going, gs.Constant))
 
     def _ask_runtime(self, node: gs.Node) -> None:

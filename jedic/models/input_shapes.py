@@ -1,0 +1,153 @@
+"""Read --input-shape, and fix a graph's inputs to it."""
+
+from __future__ import annotations
+
+import logging
+import math
+import re
+from typing import Any, Dict, Mapping, Optional, Sequence, Tuple, Union
+
+import onnx_graphsurgeon as gs
+
+from jedic import limits
+from jedic.errors import InputError, listed, suggest
+from jedic.ir import Graph
+from jedic.ir.names import all_tensors
+from jedic.ir.nodes import is_standard, producer, shape_text
+from jedic.models.rebatch import rebatch
+
+ShapeOption = Union[str, Sequence[int], Sequence[str], Mapping[str, Any], None]
+Shapes = Dict[Optional[str], Tuple[int, ...]]  # by input; None stands for the only one
+
+_log = logging.getLogger(__name__)
+
+
+def parse_shapes(option: ShapeOption) -> Shapes:
+    if isinstance(option, Mapping):
+        return {name: _parse_shape(shape) for name, shape in option.items()}
+    if not option:
+        return {}
+    if not isinstance(option, str) and not isinstance(option[0], str):
+        return {None: _parse_shape(option)}
+    texts = [option] if isinstance(option, str) else map(str, option)
+    parts = (text.rpartition(":") for text in texts)  # TensorFlow's names hold colons
+    return {name or None: _parse_shape(shape) for name, _, shape in parts}
+
+
+def _parse_shape(shape: str | Sequence[object]) -> tuple[int, ...]:
+    sizes = re.split("[xX,\u00d7]", shape.strip("[]() ")) if isinstance(shape, str) else shape
+    if not all(re.fullmatch(r"\s*0*[1-9][0-9]{0,9}\s*", str(size)) for size in sizes):
+        raise InputError(
+            f"{shape!r} is not a shape.", "Write positive sizes, like 1x3x416x416 or NAME:1x3x8x8."
+        )
+    parsed = tuple(int(str(size)) for size in sizes)
+    _check_size(parsed)
+    return parsed
+
+
+def _check_size(shape: Sequence[int]) -> None:
+    if math.prod(shape) > limits.TENSOR_ELEMENTS:
+        raise InputError(
+            f"an input of {shape_text(shape)} is over the limit of {limits.TENSOR_ELEMENTS:,} "
+            "elements.",
+            "Use a smaller input or batch.",
+        )
+
+
+def only_shape(shapes: Shapes) -> tuple[int, ...] | None:
+    """Return the shape for a darknet or zoo network, whose one input is called `input`."""
+    _by_name(shapes, ["input"])
+    return next(iter(shapes.values()), None)
+
+
+def fix_inputs(graph: Graph, shapes: Shapes, batch: int | None) -> None:
+    """Give every input a static shape, and infer the rest of the graph's from them."""
+    given = _by_name(shapes, [tensor.name for tensor in graph.inputs])
+    symbols: dict[str, int] = {}  # such as "height", which other inputs may share
+    for tensor in graph.inputs:
+        named = zip(tensor.shape or (), given.get(tensor.name, ()))
+        symbols.update({old: new for old, new in named if isinstance(old, str)})
+    wanted = [_static_shape(t, given.get(t.name), batch, symbols) for t in graph.inputs]
+
+    # A model exported for one batch size has that size written into its constants.
+    batches = {
+        (tensor.shape[0], shape[0])
+        for tensor, shape in zip(graph.inputs, wanted)
+        if len(shape) > 1 and tensor.shape and _is_fixed(tensor.shape[0])
+    }
+    old, new = next(iter(batches)) if len(batches) == 1 else (1, 1)
+    resized = False
+    for tensor, shape in zip(graph.inputs, wanted):
+        if old != new and len(shape) > 1 and tensor.shape[0] == old:
+            shape[0] = old
+        resized |= any(_is_fixed(a) and a != b for a, b in zip(tensor.shape or (), shape))
+        tensor.shape = shape
+    _update_declared_shapes(graph, symbols, resized)
+    graph.refresh()
+    if old != new:
+        rebatch(graph, old, new)
+
+
+def _is_fixed(size: object) -> bool:
+    return isinstance(size, int) and size > 0  # exporters also write 0 or -1 for "any"
+
+
+def _by_name(shapes: Shapes, inputs: Sequence[str]) -> dict[str, tuple[int, ...]]:
+    for name in shapes:
+        if name is None and len(inputs) != 1:
+            raise InputError(
+                f"the model has several inputs: {listed(inputs)}.",
+                "Say which one each shape is for: --input-shape NAME:1x3x416x416",
+            )
+        if name is not None and name not in inputs:
+            raise InputError(
+                f"the model has no input named {name!r}.",
+                suggest(name, inputs),
+                f"Its inputs are: {listed(inputs)}.",
+            )
+    return {name or inputs[0]: shape for name, shape in shapes.items()}
+
+
+def _static_shape(
+    tensor: gs.Variable, given: Sequence[int] | None, batch: int | None, symbols: dict[str, int]
+) -> list[int]:
+    declared = None if tensor.shape is None else list(tensor.shape)
+    if tensor.type != "tensor_type":
+        raise InputError(f"input {tensor.name!r} is not a tensor.", "Export the model without it.")
+    if given is not None:
+        if declared is not None and len(given) != len(declared):
+            raise InputError(
+                f"input {tensor.name!r} is {shape_text(declared)}, so it cannot be "
+                f"{shape_text(given)}.",
+                f"Give {len(declared)} sizes.",
+            )
+        if batch is not None and given[0] != batch and given[0] != 1:
+            raise InputError(
+                f"--batch {batch} contradicts --input-shape {shape_text(given)}.", "Give only one."
+            )
+    shape = list(given) if given else [symbols.get(size, size) for size in declared or ()]
+    if batch is not None and shape and (len(shape) > 1 or not _is_fixed(shape[0])):
+        shape[0] = batch
+    if (declared is None and not given) or not all(map(_is_fixed, shape[1:])):
+        example = [size if _is_fixed(size) else 416 for size in shape[1:]] or [3, 416, 416]
+        raise InputError(
+            f"input {tensor.name!r} has dynamic axes ({shape_text(declared)}), and plans need "
+            "fixed sizes.",
+            f"Pin them, for example: --input-shape {tensor.name}:{shape_text([1, *example])}",
+        )
+    if shape and not _is_fixed(shape[0]):
+        _log.info("input %r has a dynamic batch; using 1 (change it with --batch).", tensor.name)
+        shape[0] = 1
+    _check_size(shape)
+    symbols.update({old: new for old, new in zip(declared or (), shape) if isinstance(old, str)})
+    return shape
+
+
+def _update_declared_shapes(graph: Graph, symbols: Mapping[str, int], stale: bool) -> None:
+    """Inference overwrites what it can. What it cannot must at least not be wrong."""
+    for tensor in all_tensors(graph.gs):
+        source = producer(tensor)
+        if source is not None and tensor.shape is not None:
+            known = {} if is_standard(source) else symbols
+            sizes = [known.get(size, size) for size in tensor.shape]
+            tensor.shape = None if stale else [size if _is_fixed(size) else None for size in sizes]

@@ -1,0 +1,169 @@
+"""Rewrite operators of opsets after 17 in terms of opset 17."""
+
+from __future__ import annotations
+
+import math
+from typing import Callable
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+
+from jedic.ir import OPSET, Builder, Graph
+from jedic.ir.nodes import attributes, constant, is_static, operand
+from jedic.ir.shapes import find_schema
+from jedic.models.onnx.deform import lower_deform_conv
+
+# Attributes that opset 17 lacks, and the values with which they change nothing.
+_NEUTRAL = {
+    "antialias": (0,),
+    "block_size": (0,),
+    "dilations": ([1], [1, 1], [1, 1, 1]),
+    "keep_aspect_ratio_policy": ("stretch",),
+    "output_dtype": (0,),
+    "precision": (0,),
+    "round_mode": ("up", "down", "nearest"),  # float8 only
+    "saturate": (0, 1),  # float8 only
+}
+# Values that opset 17 lacks.
+_NEW_VALUES = {
+    ("Pad", "mode"): ("wrap",),
+    ("Resize", "coordinate_transformation_mode"): ("half_pixel_symmetric",),
+    ("ScatterElements", "reduction"): ("max", "min"),
+    ("ScatterND", "reduction"): ("max", "min"),
+}
+_GRID_MODES = {"linear": "bilinear", "cubic": "bicubic"}
+
+
+def _mish(new: Builder, node: gs.Node) -> None:
+    x = node.inputs[0]
+    new.op("Mul", x, new.op("Tanh", new.op("Softplus", x)))
+
+
+def _swish(new: Builder, node: gs.Node) -> None:
+    x, alpha = node.inputs[0], node.attrs.get("alpha", 1.0)
+    new.op("Mul", x, new.op("Sigmoid", x if alpha == 1 else new.op("Mul", x, alpha)))
+
+
+def _gelu(new: Builder, node: gs.Node) -> None:
+    x = node.inputs[0]
+    if node.attrs.get("approximate") == "tanh":
+        inner = new.op("Add", x, new.op("Mul", new.op("Pow", x, 3.0), 0.044715))
+        curve = new.op("Tanh", new.op("Mul", inner, math.sqrt(2 / math.pi)))
+    else:
+        curve = new.op("Erf", new.op("Div", x, math.sqrt(2)))
+    new.op("Mul", new.op("Mul", x, new.op("Add", curve, 1.0)), 0.5)
+
+
+def _group_norm(new: Builder, node: gs.Node) -> None:
+    x, scale, bias = node.inputs
+    groups, dtype = node.attrs["num_groups"], x.dtype
+    normal = new.op(
+        "InstanceNormalization",
+        new.op("Reshape", x, [x.shape[0], groups, -1]),
+        np.ones(groups, dtype),
+        np.zeros(groups, dtype),
+        epsilon=node.attrs.get("epsilon", 1e-5),
+    )
+    # Opset 18 has a scale for each group, and opset 21 one for each channel.
+    rows = new.op("Reshape", normal, [x.shape[0], scale.shape[0], -1])
+    scaled = new.op("Mul", rows, new.op("Reshape", scale, [-1, 1]))
+    new.op("Reshape", new.op("Add", scaled, new.op("Reshape", bias, [-1, 1])), list(x.shape))
+
+
+def _rms_norm(new: Builder, node: gs.Node) -> None:
+    x, scale = node.inputs
+    axes = list(range(node.attrs.get("axis", -1) % len(x.shape), len(x.shape)))
+    power = new.op("ReduceMean", new.op("Mul", x, x), axes=axes)
+    size = new.op("Sqrt", new.op("Add", power, float(node.attrs.get("epsilon", 1e-5))))
+    new.op("Mul", new.op("Div", x, size), scale)
+
+
+_EXPANSIONS: dict[str, Callable[[Builder, gs.Node], None]] = {
+    "DeformConv": lower_deform_conv,
+    "Gelu": _gelu,
+    "GroupNormalization": _group_norm,
+    "Mish": _mish,
+    "RMSNormalization": _rms_norm,
+    "Swish": _swish,
+}
+
+
+def can_lower(node: gs.Node, opset: int, top_level: bool) -> bool:
+    tensors = [tensor for tensor in (*node.inputs, *node.outputs) if tensor.name]
+    if node.op in _EXPANSIONS:
+        return top_level and all(map(is_static, tensors))
+    if (schema := find_schema(node.op, OPSET)) is None:
+        return find_schema(node.op, opset) is None  # a plugin, which no opset has
+    if not all(_has_old_type(node, tensor) for tensor in tensors):
+        return False
+    for key, value in attributes(node).items():
+        if value in _NEW_VALUES.get((node.op, key), ()):
+            return False
+        handled = key in ("axes", "noop_with_empty_axes", "num_outputs")
+        if key not in schema.attributes and not handled and value not in _NEUTRAL.get(key, ()):
+            return False
+    if _has_axes_input(node):
+        return operand(node, 1) is None or constant(node, 1) is not None
+    if node.op == "Pad" and operand(node, 3) is not None:
+        return is_static(node.inputs[0]) and all(constant(node, i) is not None for i in (1, 3))
+    if (node.op, "axes" in node.attrs) == ("Resize", True) or "num_outputs" in node.attrs:
+        return all(map(is_static, tensors))
+    return node.op != "DFT" and (node.op != "GridSample" or len(node.inputs[0].shape or ()) == 4)
+
+
+def lower(graph: Graph, node: gs.Node) -> None:
+    if node.op in _EXPANSIONS:
+        with graph.replace(node) as new:
+            _EXPANSIONS[node.op](new, node)
+        return
+    if _has_axes_input(node):
+        _lower_reduction(node)
+    elif node.attrs.pop("num_outputs", None):
+        sizes = [tensor.shape[node.attrs.get("axis", 0)] for tensor in node.outputs]
+        graph.set_input(node, 1, np.array(sizes, np.int64))
+    elif node.op == "Pad" and (axes := constant(node, 3)) is not None:
+        pads = np.zeros((2, len(node.inputs[0].shape)), np.int64)
+        pads[:, axes] = node.inputs[1].values.reshape(2, -1)
+        node.inputs.pop()
+        graph.set_input(node, 1, pads.ravel())
+    elif node.op == "Resize" and (resized := node.attrs.pop("axes", None)):
+        _lower_resize(graph, node, resized)
+    elif node.op == "GridSample" and "mode" in node.attrs:
+        node.attrs["mode"] = _GRID_MODES.get(node.attrs["mode"], node.attrs["mode"])
+    if (schema := find_schema(node.op, OPSET)) is not None:
+        for key in attributes(node).keys() - schema.attributes.keys():
+            del node.attrs[key]
+
+
+def _has_old_type(node: gs.Node, tensor: gs.Tensor) -> bool:
+    if tensor.dtype is None:
+        return True
+    if node.op in ("QuantizeLinear", "DequantizeLinear"):
+        return tensor.dtype in (np.float32, np.int8, np.uint8, np.int32)
+    element = tensor.dtype
+    if not isinstance(element, int):
+        element = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(element))
+    return bool(element <= onnx.TensorProto.BFLOAT16)
+
+
+def _has_axes_input(node: gs.Node) -> bool:
+    return bool(node.op.startswith("Reduce") and node.op != "ReduceSum")
+
+
+def _lower_reduction(node: gs.Node) -> None:
+    axes = constant(node, 1)
+    node.inputs = node.inputs[:1]
+    if axes is not None and axes.size:
+        node.attrs["axes"] = axes.ravel().tolist()
+    elif node.attrs.get("noop_with_empty_axes"):
+        node.op = "Identity"
+
+
+def _lower_resize(graph: Graph, node: gs.Node, axes: list[int]) -> None:
+    if (given := constant(node, 2)) is not None and given.size:
+        scales = np.ones(len(node.inputs[0].shape), np.float32)
+        scales[axes] = given
+        graph.set_input(node, 2, scales)
+    else:
+        graph.set_input(node, 3, np.array(node.outputs[0].shape, np.int64))

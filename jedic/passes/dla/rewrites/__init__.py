@@ -1,0 +1,112 @@
+"""Rewrites into what the DLA takes.
+
+A rewrite is a function of a builder and the last node of a pattern. It returns the tensor that
+replaces that node's result, or None. It need not check that its own nodes are legal: the driver
+keeps a rewrite only if it removes a node that the DLA refuses and adds none.
+"""
+
+from __future__ import annotations
+
+from typing import Callable, NamedTuple, Optional
+
+import onnx_graphsurgeon as gs
+
+from jedic.ir import Builder, Graph
+from jedic.ir.nodes import STAGE, TAG_PREFIX, is_op, is_static, layer_of, producer, reads, writes
+from jedic.passes.dead_code import remove_identities
+from jedic.passes.dla.rewrites import arithmetic, convolutions, curves, movement, pools
+from jedic.passes.dla.rules import refusal
+from jedic.targets import Dla
+
+REWRITTEN = TAG_PREFIX + "rewritten"  # marks new nodes until placement is settled
+
+
+class Rewrite(NamedTuple):
+    name: str
+    build: Callable[[Builder, gs.Node, Dla], Optional[gs.Tensor]]
+    max_error: float | None = None  # on [-16, 16]; None if it is exact
+    backwards: bool = False  # meet the longest pattern before its parts
+
+
+REWRITES = (
+    # Whole activations go first, before their parts are taken for plain arithmetic.
+    Rewrite("Mish from sigmoids", curves.mish, curves.MISH_ERROR),
+    Rewrite("GELU from a sigmoid", curves.gelu, curves.GELU_ERROR),
+    Rewrite("HardSigmoid or HardSwish as scale and clip", arithmetic.hard_sigmoid),
+    Rewrite("Clip as a clipped ReLU", arithmetic.clip),
+    Rewrite("reordering as a convolution", movement.as_convolution, backwards=True),
+    Rewrite("strided slice as a pool", movement.strided_slice),
+    Rewrite("unequal shortcut as slice, add and concat", movement.unequal_shortcut),
+    Rewrite("zero padding as a convolution", movement.zero_padding),
+    Rewrite("Resize by scales", movement.resize_by_scales),
+    Rewrite("wide max pool as a chain", pools.max_pool),
+    Rewrite("average as small pools", pools.average),
+    # After the pools, which leave the Reshape that this moves along.
+    Rewrite("fully connected layer as a convolution", convolutions.past_flatten),
+    Rewrite("transposed convolution without padding or groups", convolutions.transposed),
+    Rewrite("convolution in parts", convolutions.in_parts),
+    Rewrite("constant arithmetic as a scale", arithmetic.constant_operand),
+    Rewrite("broadcast as a resize", arithmetic.broadcast),
+    Rewrite("Reshape set apart from a slice or concat", movement.isolate_reshape),
+)
+
+
+def rewrite_for_dla(
+    graph: Graph, dla: Dla, eligible: Callable[[gs.Node], bool], *, exact: bool
+) -> dict[Rewrite, list[int]]:
+    """Rewrite the eligible nodes. Return the layers in which each rewrite was applied."""
+    applied: dict[Rewrite, list[int]] = {}
+    for rewrite in REWRITES:
+        if exact and rewrite.max_error is not None:
+            continue
+        for node in graph.nodes[:: -1 if rewrite.backwards else 1]:
+            layer = layer_of(node)
+            if layer is not None and _try(graph, node, rewrite, dla, eligible):
+                applied.setdefault(rewrite, []).append(layer)
+    if applied:
+        remove_identities(graph)
+    return {rewrite: sorted(set(layers)) for rewrite, layers in applied.items()}
+
+
+def _try(
+    graph: Graph, node: gs.Node, rewrite: Rewrite, dla: Dla, eligible: Callable[[gs.Node], bool]
+) -> bool:
+    tensors = (*reads(node), *writes(node))
+    if len(writes(node)) != 1 or not eligible(node) or not all(map(is_static, tensors)):
+        return False
+    with graph.replace(node) as new:
+        result = rewrite.build(new, node, dla)
+        if result is None or not _gains(node, new.nodes, result, dla, eligible):
+            new.discard()
+            return False
+        new.result(result)
+        for made in new.nodes:
+            made.attrs[REWRITTEN] = 1
+    return True
+
+
+def _gains(
+    last: gs.Node,
+    made: list[gs.Node],
+    result: gs.Tensor,
+    dla: Dla,
+    eligible: Callable[[gs.Node], bool],
+) -> bool:
+    old = _pattern(last, {result.name, *(t.name for node in made for t in node.inputs)})
+    if not all(eligible(n) and n.attrs.get(STAGE) == last.attrs.get(STAGE) for n in old):
+        return False
+    # A result of fewer than four dimensions needs one last Reshape, which the GPU does.
+    if len(result.shape) != 4 and len(made) > 1 and is_op(made[-1], "Reshape"):
+        made = made[:-1]
+    return any(refusal(n, dla) for n in old) and not any(refusal(n, dla) for n in made)
+
+
+def _pattern(last: gs.Node, still_read: set[str]) -> list[gs.Node]:
+    """Return the nodes between the tensors that a rewrite reads and the one that it replaces."""
+    found, seen = [last], {last.name}
+    for node in found:
+        for source in (producer(t) for t in reads(node) if t.name not in still_read):
+            if source is not None and source.name not in seen:
+                found.append(source)
+                seen.add(source.name)
+    return found

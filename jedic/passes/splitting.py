@@ -1,0 +1,83 @@
+"""Turn a graph whose nodes are tagged with stages into one graph for each stage."""
+
+from __future__ import annotations
+
+import onnx_graphsurgeon as gs
+
+from jedic.errors import InputError
+from jedic.ir import Graph
+from jedic.ir.nodes import (
+    STAGE,
+    describe,
+    is_op,
+    is_static,
+    layer_of,
+    producer,
+    reads,
+    shape_text,
+    writes,
+)
+
+
+def split_stages(graph: Graph, count: int) -> list[Graph]:
+    """Return the stages. Each reads whatever it needs from the inputs or any earlier stage."""
+    members = stage_members(graph, count)
+    inputs = []
+    for nodes in members:
+        made = {tensor.name for node in nodes for tensor in writes(node)}
+        read = {t.name: t for node in nodes for t in reads(node) if t.name not in made}
+        inputs.append(list(read.values()))
+    crossing = {tensor.name for tensors in inputs for tensor in tensors}
+
+    stages = []
+    for index, nodes in enumerate(members):
+        for tensor in inputs[index]:
+            _check_can_cross(tensor, index)
+        own = [t for node in nodes if _stage_of(node, count) == index for t in writes(node)]
+        names = {tensor.name for tensor in own}
+        outputs = [tensor for tensor in graph.outputs if tensor.name in names]
+        outputs += [t for t in own if t.name in crossing and not graph.is_output(t)]
+        stage = graph.subgraph(nodes, inputs[index], outputs)
+        for node in stage.nodes:
+            node.attrs.pop(STAGE, None)
+        stages.append(stage)
+    return stages
+
+
+def stage_members(graph: Graph, count: int) -> list[list[gs.Node]]:
+    """Return each stage's nodes in order, with those that follow their readers."""
+    homes: dict[str, set[int]] = {}
+    wanted_in: dict[str, set[int]] = {}
+    for node in reversed(graph.nodes):
+        stages = {_stage_of(node, count)}
+        if _follows_readers(node):
+            readers = [wanted_in.get(tensor.name, set()) for tensor in writes(node)]
+            stages = (stages if any(map(graph.is_output, node.outputs)) else set()).union(*readers)
+        homes[node.name] = stages
+        for tensor in reads(node):
+            wanted_in.setdefault(tensor.name, set()).update(stages)
+    members: list[list[gs.Node]] = [[] for _ in range(count)]
+    for node in graph.nodes:
+        for stage in homes[node.name]:
+            members[stage].append(node)
+    return members
+
+
+def _stage_of(node: gs.Node, count: int) -> int:
+    stage: int = node.attrs.get(STAGE, count - 1)
+    return stage
+
+
+def _follows_readers(node: gs.Node) -> bool:
+    """Constants never cross a cut, and a quantized tensor crosses it as integers."""
+    return layer_of(node) is None or is_op(node, "DequantizeLinear")
+
+
+def _check_can_cross(tensor: gs.Variable, stage: int) -> None:
+    source = producer(tensor)
+    if source is not None and not is_static(tensor):
+        raise InputError(
+            f"cannot hand {tensor.name!r} to stage {stage}: {describe(source)} gives it a size "
+            f"that is not known ahead of the data ({shape_text(tensor.shape)}).",
+            "Cut before that node, or declare the shape if it is a custom operator's.",
+        )
