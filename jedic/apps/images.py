@@ -1,0 +1,207 @@
+"""Decode image files: a look at the header orders the decoders, and each gets its turn."""
+
+from __future__ import annotations
+
+import io
+import struct
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple
+
+import cv2
+import numpy as np
+
+from jedic import limits
+from jedic.errors import InputError, first_line
+from jedic.runtime.sessions import Array
+
+if TYPE_CHECKING:
+    import PIL.Image
+
+# Pillow hands some other formats, such as EPS, to outside programs.
+_PILLOW_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000", "AVIF", "TGA")
+_JPEG_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_ORIENTATION_TAG = 0x0112
+_OPENCV_FLAGS = {
+    8: cv2.IMREAD_REDUCED_COLOR_8,
+    4: cv2.IMREAD_REDUCED_COLOR_4,
+    2: cv2.IMREAD_REDUCED_COLOR_2,
+    1: cv2.IMREAD_COLOR,
+}
+
+
+class UnreadableImage(InputError):
+    """An image that no decoder can read. A run skips it and goes on."""
+
+    def __init__(self, path: Path, reason: str) -> None:
+        super().__init__(f"cannot read {path}: {reason}.")
+
+
+class Image(NamedTuple):
+    """Upright BGR pixels, and the size at which results are reported.
+
+    `pixels` is smaller than `width` x `height` where a JPEG was decoded at reduced size.
+    """
+
+    pixels: Array
+    width: int
+    height: int
+
+    @classmethod
+    def of(cls, pixels: Array) -> Image:
+        """Wrap an array as OpenCV gives it: bytes, height x width, and grey, BGR or BGRA."""
+        channels = 1 if pixels.ndim == 2 else pixels.shape[2] if pixels.ndim == 3 else 0
+        if pixels.dtype != np.uint8 or channels not in (1, 3, 4) or not pixels.size:
+            raise InputError(
+                f"an array of {pixels.dtype} with shape {pixels.shape} is not an image.",
+                "Give uint8 pixels as height x width x 3, in BGR order.",
+            )
+        if channels != 3:
+            code = cv2.COLOR_GRAY2BGR if channels == 1 else cv2.COLOR_BGRA2BGR
+            pixels = cv2.cvtColor(pixels, code)
+        return cls(pixels, pixels.shape[1], pixels.shape[0])
+
+
+class _Header(NamedTuple):
+    width: int = 0  # as stored; 0 where it is unknown
+    height: int = 0
+    kind: str = "other"  # or, for a JPEG: "plain", "cmyk", or "exotic" (lossless or over 8 bits)
+    orientation: int = 1  # EXIF's
+
+
+class _File(NamedTuple):
+    path: Path
+    data: bytes
+    header: _Header
+    reduction: int
+
+
+def read_image(path: Path, needed: Callable[[int, int], tuple[int, int]] | None = None) -> Image:
+    """Decode a file, or raise UnreadableImage.
+
+    `needed(width, height)` is the size that the caller will shrink it to. A JPEG is then decoded
+    at the smallest of 1/8, 1/4 and 1/2 that is no smaller, which skips most of the work.
+    """
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise UnreadableImage(path, error.strerror or first_line(error)) from None
+    header = _jpeg_header(data) or _png_header(data) or _other_header(data)
+    if header.width * header.height > limits.IMAGE_PIXELS:
+        raise UnreadableImage(path, f"it has over {limits.IMAGE_PIXELS:,} pixels, the limit")
+    width, height = header[:2] if header.orientation < 5 else header[1::-1]
+    reduction = 1
+    if needed and header.kind == "plain" and width and height:
+        across, down = needed(width, height)
+        fitting = (n for n in _OPENCV_FLAGS if width >= n * across and height >= n * down)
+        reduction = next(fitting, 1)
+    for decode in _CHAINS[header.kind]:
+        try:
+            pixels = decode(_File(path, data, header, reduction))
+        except Exception:  # their exceptions share no base class
+            continue
+        if pixels is not None:
+            return Image(pixels, width, height) if reduction > 1 else Image.of(pixels)
+    raise UnreadableImage(path, _diagnose(data, header))
+
+
+def _with_opencv(file: _File) -> Array | None:
+    return cv2.imdecode(np.frombuffer(file.data, np.uint8), _OPENCV_FLAGS[file.reduction])
+
+
+def _with_pillow(file: _File) -> Array | None:
+    from PIL import ImageOps
+
+    with _open_with_pillow(file.data) as stored:
+        picture: Any = ImageOps.exif_transpose(stored)
+    if picture.mode.startswith("I"):  # Pillow's own conversion clips 16 bits instead of scaling
+        return Image.of((np.asarray(picture) >> 8).clip(0, 255).astype(np.uint8)).pixels
+    return cv2.cvtColor(np.asarray(picture.convert("RGB")), cv2.COLOR_RGB2BGR)
+
+
+def _with_ffmpeg(file: _File) -> Array | None:
+    if not file.data.rstrip(b"\0").endswith(b"\xff\xd9"):
+        return None  # FFmpeg would make up the rest of a file that was cut short
+    capture = cv2.VideoCapture(str(file.path.absolute()), cv2.CAP_FFMPEG)
+    capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 0)  # it can turn a picture, but not mirror it
+    read, pixels = capture.read()
+    capture.release()
+    if not read:
+        return None
+    orientation = file.header.orientation
+    turned = pixels.swapaxes(0, 1) if orientation >= 5 else pixels
+    down, across = (-1 if orientation in flips else 1 for flips in ((3, 4, 7, 8), (2, 3, 6, 7)))
+    return np.ascontiguousarray(turned[::down, ::across])
+
+
+_CHAINS = {
+    "plain": (_with_opencv, _with_pillow),
+    "cmyk": (_with_pillow, _with_opencv),  # OpenCV only approximates the colours
+    "exotic": (_with_ffmpeg, _with_pillow, _with_opencv),  # libjpeg takes few of these
+    "other": (_with_opencv, _with_pillow),
+}
+
+
+def _jpeg_header(data: bytes) -> _Header | None:
+    if not data.startswith(b"\xff\xd8"):
+        return None
+    at, orientation = 2, 1
+    while 0 < (at := data.find(b"\xff", at)) <= len(data) - 10:
+        marker, length, bits, height, width, channels = struct.unpack_from(">xBHBHHB", data, at)
+        if marker in _JPEG_FRAMES:
+            exotic = marker & 3 == 3 or bits != 8
+            kind = "exotic" if exotic else "cmyk" if channels == 4 else "plain"
+            return _Header(width, height, kind, orientation)
+        if marker == 0xE1 and data.startswith(b"Exif\0\0", at + 4):
+            orientation = _exif_orientation(data[at + 10 : at + 2 + length])
+        at += 1 if marker in (0x00, 0xFF) else 2 + length  # stray and filling bytes have no length
+    return _Header(kind="plain")
+
+
+def _exif_orientation(tiff: bytes) -> int:
+    order = "<" if tiff.startswith(b"II") else ">"
+    try:
+        (directory,) = struct.unpack_from(f"{order}I", tiff, 4)
+        (count,) = struct.unpack_from(f"{order}H", tiff, directory)
+        for entry in range(count):
+            tag, value = struct.unpack_from(f"{order}H6xH", tiff, directory + 2 + 12 * entry)
+            if tag == _ORIENTATION_TAG and 1 <= value <= 8:
+                return int(value)
+    except struct.error:
+        pass
+    return 1
+
+
+def _png_header(data: bytes) -> _Header | None:
+    if not data.startswith(b"\x89PNG") or len(data) < 24:
+        return None
+    return _Header(*struct.unpack_from(">II", data, 16))
+
+
+def _other_header(data: bytes) -> _Header:
+    from PIL.Image import DecompressionBombError
+
+    try:
+        with _open_with_pillow(data) as picture:
+            return _Header(*picture.size)
+    except DecompressionBombError:
+        return _Header(limits.IMAGE_PIXELS, limits.IMAGE_PIXELS)
+    except Exception:
+        return _Header()
+
+
+def _open_with_pillow(data: bytes) -> PIL.Image.Image:
+    import PIL.Image
+
+    warnings.filterwarnings("ignore", category=PIL.Image.DecompressionBombWarning)
+    PIL.Image.init()
+    known = [name for name in _PILLOW_FORMATS if name in PIL.Image.OPEN]
+    return PIL.Image.open(io.BytesIO(data), formats=known)
+
+
+def _diagnose(data: bytes, header: _Header) -> str:
+    if not data:
+        return "the file is empty"
+    if header.width or header.kind != "other":
+        return "the image is damaged or cut short"
+    return "it is not an image in a known format"

@@ -1,0 +1,205 @@
+"""Choose a model's application when it is compiled, and open it again from a bundle."""
+
+from __future__ import annotations
+
+import importlib
+import logging
+import runpy
+import sys
+from pathlib import Path
+from typing import Any, Dict, List, Mapping, Sequence
+
+import msgspec
+
+from jedic.apps.application import Application, Model
+from jedic.apps.centernet import CenterNet
+from jedic.apps.classify import Classify
+from jedic.apps.darknet import Yolo, YoloHeads
+from jedic.apps.dense import Enhance, Segment
+from jedic.apps.detector import Detector
+from jedic.apps.detectors import Detr, EndToEnd, YoloV5, YoloV8, YoloX
+from jedic.apps.names import coco_names, exported_names, read_names
+from jedic.apps.tensors import BareTensors
+from jedic.errors import InputError, choose, first_line, suggest
+from jedic.files import StrPath
+from jedic.runtime.manifest import TensorSpec
+from jedic.text import require_file
+
+ENTRY_POINTS = "jedic.applications"
+SCORING_THRESHOLD = 0.005  # AP is the area under a curve that runs down to unlikely boxes
+
+BUILT_IN: dict[str, type[Application]] = {
+    "yolo": Yolo,
+    "yolo-heads": YoloHeads,
+    "yolov5": YoloV5,
+    "yolov8": YoloV8,
+    "yolox": YoloX,
+    "end2end": EndToEnd,
+    "detr": Detr,
+    "centernet": CenterNet,
+    "classify": Classify,
+    "segment": Segment,
+    "enhance": Enhance,
+    "tensors": BareTensors,
+}
+_ALIASES = {"yolov6": "yolov5", "yolov7": "yolov5", "yolov9": "yolov8", "yolo11": "yolov8"}
+
+_log = logging.getLogger(__name__)
+
+
+class _Settings(msgspec.Struct):
+    """What a bundle keeps. It has every option, so that later defaults do not change its results."""
+
+    name: str
+    options: Dict[str, Any] = {}
+    names: List[str] = []
+    facts: Dict[str, Any] = {}
+
+
+def configure(
+    inputs: Sequence[TensorSpec],
+    outputs: Sequence[TensorSpec],
+    metadata: Mapping[str, Any],
+    properties: Mapping[str, str],
+    *,
+    app: str | None = None,
+    names: StrPath | Sequence[str] | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> dict[str, Any] | None:
+    """Return the settings to store with a model, or None if it runs on bare tensors."""
+    facts = {"darknet": metadata.get("darknet"), "task": properties.get("task")}
+    model = Model(inputs, outputs, {key: value for key, value in facts.items() if value})
+    name = _canonical(app) if app else _recognise(model)
+    application = _find(name)(model, options or {})
+    if name == "tensors":
+        if names is not None:
+            raise InputError("bare tensors have no class names.", "Name an application with --app.")
+        return None
+    if not app and "darknet" not in model.facts:
+        _log.info("the outputs look like those of the %s application; --app overrides that.", name)
+    if names is None:
+        carried = metadata.get("class_names") or exported_names(properties.get("names", ""))
+        fits = carried and application.classes in (0, len(carried))
+        usual = coco_names(application.classes) if isinstance(application, Detector) else []
+        names = carried if fits else usual
+    _give_names(application, names)
+    settings = _Settings(name, application.options, list(application.names), dict(model.facts))
+    stored: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(settings))
+    return stored
+
+
+def open_application(
+    settings: Mapping[str, Any] | None,
+    inputs: Sequence[TensorSpec],
+    outputs: Sequence[TensorSpec],
+    *,
+    app: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    names: StrPath | Sequence[str] | None = None,
+    scoring: bool = False,
+) -> Application:
+    """Open the application of `settings`, or `app` in its place, with `options` laid over it.
+
+    A class that only the settings name is never imported: they may be a stranger's.
+    """
+    try:
+        stored = msgspec.convert(settings or {"name": "tensors"}, _Settings)
+    except msgspec.ValidationError as error:
+        raise InputError(
+            f"the bundle's application settings are damaged: {error}.", "Compile the model again."
+        ) from None
+    name = _canonical(app) if app else stored.name
+    if not app and ":" in name:
+        raise InputError(
+            f"this bundle's application is the Python class {name}, which is not run unasked.",
+            f"If you trust that code, add: --app {name}",
+        )
+    kind = _find(name)
+    # The same class may have moved, as from a laptop to the board.
+    same = name.rpartition(":")[2] == stored.name.rpartition(":")[2]
+    chosen = dict(stored.options) if same else {}
+    if scoring and issubclass(kind, Detector):
+        chosen["threshold"] = SCORING_THRESHOLD
+    application = kind(Model(inputs, outputs, stored.facts), {**chosen, **(options or {})})
+    if names is None and application.classes in (0, len(stored.names)):
+        names = stored.names
+    _give_names(application, [] if names is None else names)
+    return application
+
+
+def _recognise(model: Model) -> str:
+    if model.layout is None or not model.outputs:
+        return "tensors"
+    fitting = [name for name, kind in BUILT_IN.items() if kind.recognises(model)]
+    # Only DETR knows what to put in a second input.
+    return (
+        fitting[0]
+        if len(fitting) == 1 and (len(model.inputs) == 1 or "detr" in fitting)
+        else "tensors"
+    )
+
+
+def _give_names(application: Application, names: StrPath | Sequence[str]) -> None:
+    listed = read_names(names)
+    if isinstance(application, Classify) and (len(listed), application.classes) == (1000, 1001):
+        listed.insert(0, "background")
+    if (len(listed), application.classes) == (80, 91):  # DETR's classes are COCO's ids
+        listed = coco_names(91, listed)
+    if listed and application.classes not in (0, len(listed)):
+        where = "the list" if isinstance(names, (list, tuple)) else names
+        raise InputError(
+            f"{where} has {len(listed)} names, but the model has {application.classes} classes.",
+            "Give one name for each class, in the model's order.",
+        )
+    application.names = listed
+
+
+def _canonical(name: str) -> str:
+    name = name.strip()
+    if ":" in name:
+        return name
+    if name.lower() not in (*BUILT_IN, *_ALIASES):
+        return choose("application", name, [*BUILT_IN, *_installed()])
+    return _ALIASES.get(name.lower(), name.lower())
+
+
+def _find(name: str) -> type[Application]:
+    name = _canonical(name)
+    if name in BUILT_IN:
+        return BUILT_IN[name]
+    where, _, attribute = (name if ":" in name else _installed()[name]).rpartition(":")
+    members = _load(where.strip())
+    kind = members.get(attribute.strip())
+    if not (isinstance(kind, type) and issubclass(kind, Application)):
+        raise InputError(
+            f"{where} has no application class called {attribute}.",
+            "" if kind else suggest(attribute, members),
+            "Name a subclass of jedic.apps.Application, as module:Class or file.py:Class.",
+        )
+    return kind
+
+
+def _load(where: str) -> Mapping[str, Any]:
+    """Run a Python file, or import a module from the working folder or the usual places."""
+    if where.endswith(".py"):
+        require_file(Path(where), "a Python file")
+    sys.path.append(str(Path.cwd()))
+    try:
+        return (
+            runpy.run_path(where) if where.endswith(".py") else vars(importlib.import_module(where))
+        )
+    except Exception as error:
+        raise InputError(
+            f"cannot load {where}: {type(error).__name__}: {first_line(error)}.",
+            "Check that Python can import it from this folder.",
+        ) from error
+    finally:
+        sys.path.remove(str(Path.cwd()))
+
+
+def _installed() -> dict[str, str]:
+    """Return the `module:Class` of each application that an installed package offers."""
+    from importlib.metadata import distributions
+
+    points = (point for package in distributions() for point in package.entry_points)
+    return {point.name: point.value for point in points if point.group == ENTRY_POINTS}

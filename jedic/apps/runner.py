@@ -1,0 +1,220 @@
+"""Run a source through a pipeline and its application, into writers."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+from contextlib import ExitStack, closing
+from pathlib import Path
+from time import perf_counter
+from typing import Any, Callable, Generator, Iterable, Mapping, NamedTuple, Optional, Sequence
+
+import cv2
+
+from jedic.apps.application import Application, Tensors
+from jedic.apps.drawing import Drawing
+from jedic.apps.images import Image, UnreadableImage
+from jedic.apps.preview import Preview
+from jedic.apps.registry import open_application
+from jedic.apps.results import Detections
+from jedic.apps.saving import open_results
+from jedic.apps.scoring import open_scorer
+from jedic.apps.sources import Frame, Source
+from jedic.apps.statistics import Statistics
+from jedic.apps.writer import Writer
+from jedic.errors import InputError
+from jedic.files import StrPath
+from jedic.runtime.bundle import Bundle
+from jedic.runtime.loading import available_cores
+from jedic.runtime.pipeline import Pipeline
+
+Progress = Callable[[str, int, Optional[int]], None]
+
+_PATIENCE = 1.0  # seconds to wait for a camera that may have stalled
+
+_log = logging.getLogger(__name__)
+
+
+class _Started(NamedTuple):
+    frame: Frame
+    time: float
+    image: Image | None
+    context: Any
+
+
+class _Finished(NamedTuple):
+    latency: float
+    result: Any
+    prepared: list[Any]  # by each writer
+
+
+def run_bundle(
+    bundle: StrPath | Pipeline,
+    inputs: Source | StrPath | Iterable[StrPath],
+    *,
+    results: StrPath | None = None,
+    draw: StrPath | None = None,
+    annotations: StrPath | None = None,
+    app: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    names: StrPath | Sequence[str] | None = None,
+    plugins: Sequence[StrPath] = (),
+    buffers: int | None = None,
+    writers: Sequence[Writer] = (),
+    **running: Any,
+) -> Statistics:
+    """Do what `jedic run` does. Further keywords are those of `run`."""
+    manifest = (bundle.bundle if isinstance(bundle, Pipeline) else Bundle(bundle)).manifest
+    seeded = bool(manifest.metadata.get("seeded_weights"))
+    source = inputs if isinstance(inputs, Source) else Source(inputs)
+    application = open_application(
+        manifest.metadata.get("application"),
+        manifest.inputs,
+        manifest.outputs,
+        app="tensors" if source.holds_tensors and not app else app,
+        options=options,
+        names=names,
+        scoring=annotations is not None,
+    )
+    _check_source(application, source)
+    writers, scorer = list(writers), None
+    if annotations is not None:
+        writers.append(scorer := open_scorer(annotations, application))
+        scorer.check(source.images)
+    if results is not None:
+        _refuse_overwriting(Path(results), [*source.given, *source.files, annotations or ""])
+        writers.append(open_results(Path(results), application, seeded=seeded, scorer=scorer))
+    if draw is not None:
+        writers.append(Drawing(Path(draw), application, source, seeded=seeded))
+    preview: list[str] = []
+    if results is None and annotations is None:
+        writers.append(Preview(application, preview))
+
+    with ExitStack() as opened:
+        if not isinstance(bundle, Pipeline):
+            bundle = opened.enter_context(Pipeline(bundle, buffers=buffers, plugins=plugins))
+        statistics = run(bundle, application, source, writers, **running)
+    statistics.preview = preview
+    if scorer and not statistics.interrupted:
+        statistics.scores = scorer.scores()
+    return statistics
+
+
+def run(
+    pipeline: Pipeline,
+    app: Application,
+    source: Source,
+    writers: Sequence[Writer] = (),
+    *,
+    pre_workers: int | None = None,
+    post_workers: int | None = None,
+    progress: Progress | None = None,
+    stop: threading.Event | None = None,
+) -> Statistics:
+    """Run until the source ends, `stop` is set or Ctrl-C is pressed. Then close the writers."""
+    manifest, cores = pipeline.bundle.manifest, available_cores()
+    seeded = bool(manifest.metadata.get("seeded_weights"))
+    statistics = Statistics(seeded=seeded, is_reference=pipeline.is_reference)
+    if cv2.getNumThreads() > 1:
+        cv2.setNumThreads(1)  # each worker has a frame of its own; sharing one only adds waiting
+
+    def pre(frame: Frame, inputs: Tensors) -> _Started | UnreadableImage:
+        time = perf_counter()
+        try:
+            content = app.read(frame.content) if isinstance(frame.content, Path) else frame.content
+        except UnreadableImage as error:
+            return error
+        image = content if isinstance(content, Image) else None
+        return _Started(frame, time, image, app.preprocess(content, inputs))
+
+    def post(started: _Started | UnreadableImage, outputs: Tensors) -> _Finished | UnreadableImage:
+        if isinstance(started, UnreadableImage):
+            return started  # the outputs are those of whatever was in its slot
+        result = app.postprocess(started.context, outputs)
+        latency = perf_counter() - started.time
+        prepared = [writer.prepare(started.frame, started.image, result) for writer in writers]
+        return _Finished(latency, result, prepared)
+
+    with ExitStack() as opened:
+        for writer in writers:
+            opened.callback(writer.close)
+        frames = opened.enter_context(
+            closing(_Feed(source.frames(manifest.inputs, manifest.batch), stop))
+        )
+        outcomes: Any = pipeline.process(
+            frames,
+            pre,
+            post,
+            pre_workers=min(cores, 8) if pre_workers is None else pre_workers,
+            post_workers=min(cores, 4) if post_workers is None else post_workers,
+        )
+        opened.callback(outcomes.close)
+        begin = perf_counter()
+        try:
+            for outcome in outcomes:
+                _record(outcome, writers, statistics)
+                if progress:
+                    progress("Running", statistics.frames + statistics.skipped, source.total)
+        except KeyboardInterrupt:
+            statistics.interrupted = True
+        statistics.seconds = perf_counter() - begin
+    statistics.interrupted |= stop is not None and stop.is_set()
+    statistics.dropped = source.dropped
+    return statistics
+
+
+def _record(
+    outcome: _Finished | UnreadableImage, writers: Sequence[Writer], statistics: Statistics
+) -> None:
+    if isinstance(outcome, UnreadableImage):
+        _log.warning("%s It is skipped.", outcome.message)
+        statistics.skipped += 1
+        return
+    for writer, prepared in zip(writers, outcome.prepared):
+        writer.write(prepared)
+    statistics.add_frame(outcome.latency)
+    if isinstance(outcome.result, Detections):
+        statistics.detections = (statistics.detections or 0) + len(outcome.result)
+
+
+class _Feed:
+    """Frames that one thread reads and another may close, so that no camera is left open."""
+
+    def __init__(self, frames: Generator[Frame, None, None], stop: threading.Event | None) -> None:
+        self._frames, self._stop = frames, stop or threading.Event()
+        self._reading = threading.Lock()
+        self._closed = False
+
+    def __iter__(self) -> _Feed:
+        return self
+
+    def __next__(self) -> Frame:
+        with self._reading:
+            if self._closed or self._stop.is_set():
+                raise StopIteration
+            return next(self._frames)
+
+    def close(self) -> None:
+        self._closed = True
+        if self._reading.acquire(timeout=_PATIENCE):
+            self._frames.close()
+            self._reading.release()
+
+
+def _check_source(app: Application, source: Source) -> None:
+    if app.takes_images and source.holds_tensors:
+        raise InputError(
+            "this application takes images, and the input is NumPy files.", "Leave --app out."
+        )
+    if not app.takes_images and not source.holds_tensors:
+        raise InputError(
+            "this bundle has no application, so it takes .npy or .npz files, not images.",
+            app.model.describe(),
+            "To run it on images, name an application with --app; see: jedic run --help",
+        )
+
+
+def _refuse_overwriting(results: Path, inputs: Iterable[StrPath]) -> None:
+    if results.is_file() and any(map(results.samefile, filter(os.path.isfile, inputs))):
+        raise InputError(f"the results would overwrite the input {results}.", "Name another file.")

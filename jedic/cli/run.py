@@ -1,0 +1,128 @@
+"""`jedic run`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import List, Optional
+
+import typer
+from typer import Argument, Option
+from typing_extensions import Annotated
+
+from jedic.cli import output
+from jedic.errors import InputError
+
+_APPS = (
+    "yolo, yolo-heads, yolov5, yolov8, yolox, end2end, detr, centernet, classify, segment, "
+    "enhance, tensors, or your own as module:Class"
+)
+_JEDI_OPTIONS = {"config", "results", "power_log", "time_file"}
+
+
+def command(
+    context: typer.Context,
+    bundle: Annotated[Optional[Path], Argument(help="A compiled model.", metavar="BUNDLE")] = None,
+    inputs: Annotated[
+        Optional[List[str]],
+        Argument(
+            metavar="INPUT...",
+            help="Images, folders, globs, list files, videos, camera:N, URLs, .npy or .npz.",
+        ),
+    ] = None,
+    results: Annotated[
+        Optional[Path],
+        Option("--results", "-r", help="Save results: .json (COCO), .jsonl, or .npz for tensors."),
+    ] = None,
+    threshold: Annotated[
+        Optional[float], Option(help="Least score. [default: 0.25; with --annotations 0.005]")
+    ] = None,
+    nms: Annotated[
+        Optional[float], Option(help="Overlap above which a box is dropped. [default: 0.45]")
+    ] = None,
+    draw: Annotated[
+        Optional[Path], Option(help="Draw the results into a folder, or a video such as x.mp4.")
+    ] = None,
+    annotations: Annotated[
+        Optional[Path], Option(help="Score against COCO annotations, or a classifier's labels.")
+    ] = None,
+    app: Annotated[Optional[str], Option(help=f"In place of the bundle's own: {_APPS}.")] = None,
+    app_option: Annotated[
+        Optional[List[str]], Option(metavar="KEY=VALUE", help="Set an option of the application.")
+    ] = None,
+    names: Annotated[Optional[Path], Option(help="Class names, one on each line.")] = None,
+    limit: Annotated[Optional[int], Option(help="Stop after this many frames.")] = None,
+    drop_oldest: Annotated[
+        bool, Option("--drop-oldest", help="Drop live frames rather than fall behind.")
+    ] = False,
+    pre_workers: Annotated[Optional[int], Option(help="Threads that decode and resize.")] = None,
+    post_workers: Annotated[Optional[int], Option(help="Threads that post-process.")] = None,
+    buffers: Annotated[Optional[int], Option(help="Batches in flight.")] = None,
+    plugin: Annotated[Optional[List[Path]], Option(help="A library of custom operators.")] = None,
+    config: Annotated[
+        Optional[Path], Option("--config", "-c", help="Run a JEDI configuration file instead.")
+    ] = None,
+    power_log: Annotated[
+        Optional[Path], Option("--power-log", "-p", help="With -c: log tegrastats here.")
+    ] = None,
+    time_file: Annotated[
+        Optional[Path], Option("--time-file", "-t", help="With -c: write the seconds taken here.")
+    ] = None,
+) -> None:
+    """Run a bundle on images, video or tensors, or run a JEDI configuration file."""
+    given = {name for name, value in context.params.items() if value or type(value) in (int, float)}
+    if config is not None:
+        _refuse(given - _JEDI_OPTIONS, "cannot be used with -c, whose file holds the settings")
+        raise typer.Exit(_run_config(config, results, power_log, time_file))
+    _refuse(given & {"power_log", "time_file"}, "needs a JEDI configuration file, -c FILE")
+    if bundle is None or not inputs:
+        raise InputError(
+            "run needs a bundle and an input.",
+            "Use: jedic run BUNDLE INPUT..., or: jedic run -c JEDI.cfg",
+        )
+
+    from jedic.apps import Source, parse_options, run_bundle
+    from jedic.cli.build import ensure_built
+
+    flags = {"threshold": threshold, "nms": nms}
+    options = {key: value for key, value in flags.items() if value is not None}
+    source = Source(inputs, limit=limit, drop_oldest=drop_oldest)
+    ensure_built(bundle, plugin or [])
+    with output.progress() as progress:
+        statistics = run_bundle(
+            bundle,
+            source,
+            results=results,
+            draw=draw,
+            annotations=annotations,
+            app=app,
+            options={**parse_options(app_option or []), **options},
+            names=names,
+            plugins=plugin or [],
+            buffers=buffers,
+            pre_workers=pre_workers,
+            post_workers=post_workers,
+            progress=progress,
+        )
+    for line in statistics.lines():
+        output.say(line)
+    raise typer.Exit(statistics.status)
+
+
+def _run_config(
+    config: Path, results: Path | None, power_log: Path | None, time_file: Path | None
+) -> int:
+    from jedic.jedi import run_config
+
+    with output.progress() as progress:
+        outcome = run_config(
+            config, results=results, power_log=power_log, time_file=time_file, progress=progress
+        )
+    for line in outcome.lines():
+        output.say(line)
+    return outcome.status
+
+
+def _refuse(parameters: set[str], reason: str) -> None:
+    for name in sorted(parameters):
+        word = "a bundle" if name in ("bundle", "inputs") else f"--{name.replace('_', '-')}"
+        raise InputError(f"{word} {reason}.", "See: jedic run --help")
