@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Protocol, Sequence
+from typing import Any, Mapping, NamedTuple, Protocol, Sequence
 
 from jedic.runtime.sessions import Array
 
@@ -10,12 +10,26 @@ from jedic.runtime.sessions import Array
 class Slot(Protocol):
     """Every buffer that one batch needs on its way through the stages."""
 
-    @property
     def inputs(self) -> dict[str, Array]:
-        """Host arrays for the model's inputs, to be filled before the first launch."""
+        """Start a batch: return host arrays for the model's inputs, to be filled."""
+
+    def copy_from_device(self, name: str, interface: Mapping[str, Any]) -> None:
+        """Fill an input from a `__cuda_array_interface__`, in place of its host array."""
 
     def outputs(self) -> dict[str, Array]:
-        """Host arrays of the model's outputs, in order, valid until the slot is used again."""
+        """Return the model's outputs, in order. They are valid until the slot is used again."""
+
+    def peek(self, name: str) -> Array:
+        """Return any stage's output in a finished batch, as the stage graphs type and order it."""
+
+
+class Launch(NamedTuple):
+    """Where and when a stage ran."""
+
+    device: str
+    stream: int
+    start: float
+    end: float
 
 
 class Event(Protocol):
@@ -25,12 +39,17 @@ class Event(Protocol):
         Raises the error of that work, or of work that it waited for.
         """
 
+    def launch(self) -> Launch:
+        """Describe the finished launch just before the record. The driver must be a timed one."""
+
 
 class Stream(Protocol):
     """An in-order queue with its own execution context for one stage on one device.
 
     No call waits for the queued work.
     """
+
+    device: str
 
     def wait(self, event: Event) -> None:
         """Hold later work until the event's latest record, as of this call, has passed."""
@@ -51,8 +70,7 @@ class Driver(Protocol):
 
     def new_slot(self) -> Slot: ...
 
-    def new_event(self, stage: int) -> Event:
-        """Return an event for that stage's streams to record."""
+    def new_event(self) -> Event: ...
 
     def close(self) -> None:
-        """Let queued work end, then free everything."""
+        """Let started work end, however long that takes, then free everything."""

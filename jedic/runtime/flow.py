@@ -9,20 +9,26 @@ pipeline stays usable.
 from __future__ import annotations
 
 import threading
-from contextlib import contextmanager
 from queue import SimpleQueue
+from time import perf_counter
 from typing import Any, Callable, Dict, Generic, Iterable, Iterator, TypeVar
 
 from jedic.errors import JedicError
 from jedic.runtime.driver import Slot
 from jedic.runtime.scheduler import Scheduler, Ticket
 from jedic.runtime.sessions import Array
+from jedic.runtime.timeline import with_nvtx_range
+from jedic.runtime.workers import Ending, Worker
 
 Batch = TypeVar("Batch")
 Result = TypeVar("Result")
 
+_PATIENCE = 10.0  # seconds for the batches in flight; after that they end in the background
+
 
 class _Job:
+    __slots__ = ("error", "pending", "value")
+
     def __init__(self, value: Any = None) -> None:
         self.value = value  # the batch, then what `fill` made of it, then the result
         self.error: BaseException | None = None
@@ -31,7 +37,7 @@ class _Job:
 
 
 class Flow(Generic[Batch, Result]):
-    """One pass over a source.
+    """One pass over a source, which starts at once. Whoever makes one must `cancel` it.
 
     `fill(batch, slot)` writes the inputs, and `drain(what fill returned, outputs)` makes the
     result. With no fill workers, a batch is copied before the source is asked for the next, so a
@@ -41,45 +47,46 @@ class Flow(Generic[Batch, Result]):
     def __init__(
         self,
         scheduler: Scheduler,
+        source: Iterable[Batch],
         fill: Callable[[Batch, Slot], Any],
         drain: Callable[[Any, Dict[str, Array]], Result],
         fill_workers: int,
         drain_workers: int,
     ) -> None:
-        self._scheduler, self._fill, self._drain = scheduler, fill, drain
-        self._room = threading.Semaphore(scheduler.buffers + 1)  # bounds the unread results
+        batches = iter(source)
+        self._scheduler = scheduler
+        self._fill, self._drain = with_nvtx_range("pre", fill), with_nvtx_range("post", drain)
+        self._room: SimpleQueue[None] = SimpleQueue()  # one token for each result left unread
+        for _ in range(scheduler.buffers + 1):
+            self._room.put(None)
         self._in_order: SimpleQueue[_Job | None] = SimpleQueue()
-        self._fillers = _Workers("pre", fill_workers, self._fill_and_submit)
-        self._drainers = _Workers("post", drain_workers, self._finish_and_drain)
         self._handing_over = threading.Lock()
         self._cancelled = False
-
-    def results(self, source: Iterable[Batch]) -> Iterator[Result]:
-        batches = iter(source)
-        self._fillers.start()
-        self._drainers.start()
+        self._fillers = _Workers("pre", fill_workers, self._fill_and_submit)
+        self._drainers = _Workers("post", drain_workers, self._finish_and_drain)
+        self._ending = Ending(self._wind_down)
         # Never joined: it may be waiting on a camera. Once cancelled, it touches nothing.
-        threading.Thread(target=self._feed, args=[batches], name="jedic feed", daemon=True).start()
-        try:
-            for job in iter(self._in_order.get, None):
-                job.pending.acquire()
-                if job.error is not None:
-                    raise job.error
-                self._room.release()
-                yield job.value
-        finally:
-            self.cancel()
+        Worker("feed", lambda: self._feed(batches)).start()
+
+    def results(self) -> Iterator[Result]:
+        for job in iter(self._in_order.get, None):
+            job.pending.acquire()
+            if job.error is not None:
+                raise job.error
+            self._room.put(None)
+            yield job.value
 
     def cancel(self) -> None:
         """Take no more batches, and wait until those in flight have given their slots back."""
-        with self._handing_over:
-            if self._cancelled:
-                return
-            self._cancelled = True
-        self._room.release()
+        self._cancelled = True
+        self._ending.ask(_PATIENCE)
+
+    def _wind_down(self) -> None:
+        self._room.put(None)
+        with self._handing_over:  # the feeder has made its last hand-over
+            self._report(JedicError("the pipeline was closed before its input ended."))
         self._fillers.stop()
         self._drainers.stop()
-        self._report(JedicError("the pipeline was closed before its input ended."))
 
     def _feed(self, batches: Iterator[Batch]) -> None:
         try:
@@ -91,7 +98,7 @@ class Flow(Generic[Batch, Result]):
                         return
                     self._in_order.put(job)
                     self._fillers.give(job, ticket)
-                self._room.acquire()
+                self._room.get()
                 if self._cancelled:
                     return
             self._in_order.put(None)
@@ -99,28 +106,30 @@ class Flow(Generic[Batch, Result]):
             self._report(error)
 
     def _fill_and_submit(self, job: _Job, ticket: Ticket) -> None:
-        with self._ending_on_error(job, ticket):
+        try:
             if self._cancelled:
                 raise JedicError("the pipeline was closed with frames in flight.")
+            ticket.since = perf_counter()  # the wait for a worker is no part of its step
             job.value = self._fill(job.value, ticket.slot)
             self._scheduler.submit(ticket)
-            self._drainers.give(job, ticket)
-
-    def _finish_and_drain(self, job: _Job, ticket: Ticket) -> None:
-        with self._ending_on_error(job, ticket):
-            job.value = self._drain(job.value, self._scheduler.finish(ticket))
-            self._end(job, ticket)
-
-    @contextmanager
-    def _ending_on_error(self, job: _Job, ticket: Ticket) -> Iterator[None]:
-        try:
-            yield
         except BaseException as error:
             job.error = error
             self._end(job, ticket)
+        else:
+            self._drainers.give(job, ticket)
+
+    def _finish_and_drain(self, job: _Job, ticket: Ticket) -> None:
+        try:
+            job.value = self._drain(job.value, self._scheduler.finish(ticket))
+        except BaseException as error:
+            job.error = error
+        self._end(job, ticket)
 
     def _end(self, job: _Job, ticket: Ticket) -> None:
-        self._scheduler.release(ticket)
+        try:
+            self._scheduler.release(ticket)
+        except BaseException as error:  # from the caller's timeline; the slot is back
+            job.error = job.error or error
         job.pending.release()
 
     def _report(self, error: BaseException) -> None:
@@ -137,12 +146,7 @@ class _Workers:
     def __init__(self, name: str, count: int, work: Callable[[_Job, Ticket], None]) -> None:
         self._work = work
         self._queue: SimpleQueue[tuple[_Job, Ticket] | None] = SimpleQueue()
-        self._threads = [
-            threading.Thread(target=self._run, name=f"jedic {name}", daemon=True)
-            for _ in range(count)
-        ]
-
-    def start(self) -> None:
+        self._threads = [Worker(name, self._run) for _ in range(count)]
         for thread in self._threads:
             thread.start()
 
@@ -156,8 +160,7 @@ class _Workers:
         for _ in self._threads:
             self._queue.put(None)
         for thread in self._threads:
-            if thread.is_alive() and thread is not threading.current_thread():
-                thread.join()
+            thread.join()
 
     def _run(self) -> None:
         for job, ticket in iter(self._queue.get, None):

@@ -1,40 +1,204 @@
-"""Choose the driver that runs a bundle on this machine."""
+"""Load a bundle's stages on this machine's devices, or on ONNX Runtime where it has none."""
 
 from __future__ import annotations
 
 import logging
 import os
-from typing import Sequence
+import shlex
+from collections import Counter
+from contextlib import ExitStack
+from typing import Callable, Mapping, Sequence
 
+from jedic.errors import InputError, JedicError
+from jedic.files import StrPath
+from jedic.mapping import kind_of
+from jedic.runtime import loadables
+from jedic.runtime.board import find_board
 from jedic.runtime.bundle import Bundle
 from jedic.runtime.driver import Driver
-from jedic.runtime.sessions import Session
+from jedic.runtime.manifest import Manifest, Stage
+from jedic.runtime.plugins import backend_plugins, onnxruntime_plugins
+from jedic.runtime.programs import (
+    HostProgram,
+    Loader,
+    OnnxRuntimeProgram,
+    Placed,
+    Program,
+    Unavailable,
+)
+from jedic.runtime.registry import backend_name, find_loader
 from jedic.runtime.threads import ThreadDriver
 
 _log = logging.getLogger(__name__)
 
 
-def open_driver(bundle: Bundle, plugins: Sequence[str]) -> tuple[Driver, bool]:
-    """Return a driver, and whether it only stands in for the bundle's devices."""
-    stages = bundle.manifest.stages
-    reference = any(device != "cpu" for stage in stages for device in stage.devices)
-    if reference:
-        _log.warning(
-            "this is a reference run on ONNX Runtime (CPU), as this machine lacks the devices of "
-            "target %s. Its speed says nothing about theirs.",
-            bundle.manifest.target,
-        )
-    # Each stream's own thread computes too; the pools share out the cores that are left.
-    spare_cores = available_cores() - sum(len(stage.stream_devices()) for stage in stages)
-    threads = 1 + max(spare_cores, 0) // len(stages)
-    sessions = [
-        Session(bundle.path / (stage.reference or stage.onnx), threads=threads, plugins=plugins)
-        for stage in stages
-    ]
-    return ThreadDriver(bundle.manifest, [session.run_into for session in sessions]), reference
+class Loaded:
+    """A bundle's programs and the driver that runs them. A failure to load frees everything."""
+
+    def __init__(
+        self,
+        bundle: Bundle,
+        *,
+        plugins: Sequence[StrPath] = (),
+        backend: str | None = None,
+        timed: bool = False,
+        device_outputs: bool = False,
+    ) -> None:
+        self._bundle, self._plugins = bundle, plugins
+        manifest = bundle.manifest
+        self._loader, absence = usable_loader(manifest, backend)
+        self.is_reference = absence is not None
+        if absence is not None:
+            _log.warning(
+                "this is a reference run on ONNX Runtime (CPU), as %s Its speed says nothing "
+                "about that of target %s.",
+                absence.message,
+                manifest.target,
+            )
+        if self._loader is not None and (reason := why_outdated(manifest, self._loader)):
+            raise JedicError(
+                f"{bundle.path} cannot run here yet: {reason}",
+                f"Build its plans with: jedic build {shlex.quote(str(bundle.path))}",
+            )
+        with ExitStack() as undo:
+            devices = self._claim_streams(undo)
+            self._programs: list[Program] = []
+            undo.callback(self._unload)
+            stages = [self._load_stage(index, each) for index, each in enumerate(devices)]
+            self.driver = self._open_driver(stages, timed, device_outputs)
+            undo.callback(self.driver.close)
+            self._undo = undo.pop_all()
+
+    def close(self) -> None:
+        self._undo.close()
+
+    def _claim_streams(self, undo: ExitStack) -> list[Sequence[str]]:
+        """Return the device of each stream, within the DLA's limit on loadables."""
+        stages = self._bundle.manifest.stages
+        asked: list[Sequence[str]] = [stage.stream_devices() for stage in stages]
+        fewest: list[Sequence[str]] = [stage.devices for stage in stages]
+        ledger = loadables.PREDICTED if self.is_reference else loadables.ON_DEVICES
+        # NVIDIA does not say whether each context loads its engine's loadables again: assume so.
+        for devices in [fewest] if self.is_reference else [asked, fewest]:
+            wanted = _count_loadables(stages, devices)
+            if ledger.take(wanted):
+                undo.callback(ledger.give_back, wanted)
+                break
+        else:
+            if not self.is_reference:
+                raise InputError(
+                    ledger.shortage(wanted),
+                    "Close a pipeline, use the other core, or give fewer stages to the DLA.",
+                )
+            _log.warning("a board would refuse this: %s", ledger.shortage(wanted))
+        if self.is_reference or devices is asked:
+            return asked
+        _log.info("DLA stages get one stream a core, to stay within the limit on loadables.")
+        return [few if "dla" in s.plans else all_ for s, few, all_ in zip(stages, fewest, asked)]
+
+    def _load_stage(self, index: int, devices: Sequence[str]) -> list[Placed]:
+        stage = self._bundle.manifest.stages[index]
+        programs: dict[str | None, Program] = {}
+        placed = []
+        for device in devices:
+            where = None if self._loader is None or device == "cpu" else device
+            if where not in programs:
+                programs[where] = self._load(index, stage, where)
+                self._programs.append(programs[where])
+            placed.append(Placed(device, programs[where]))
+        return placed
+
+    def _load(self, index: int, stage: Stage, device: str | None) -> Program:
+        folder = self._bundle.path
+        try:
+            if self._loader is None or device is None:
+                model = folder / (stage.reference or stage.onnx)
+                plugins = onnxruntime_plugins(self._plugins)
+                return OnnxRuntimeProgram(model, self._threads_per_session(), plugins)
+            plan = folder / stage.plans[kind_of(device)].file
+            return self._loader.load(plan, stage, device, backend_plugins(self._plugins))
+        except JedicError as error:
+            message = f"cannot load stage {index} on {device or 'the CPU'}: {error.message}"
+            raise type(error)(message, *error.hints) from error
+
+    def _threads_per_session(self) -> int:
+        """Each stream's own thread computes too; the pools share out the cores that are left."""
+        counts = [
+            sum(self._loader is None or device == "cpu" for device in stage.stream_devices())
+            for stage in self._bundle.manifest.stages
+        ]
+        return 1 + max(available_cores() - sum(counts), 0) // sum(map(bool, counts))
+
+    def _open_driver(
+        self, stages: Sequence[Sequence[Placed]], timed: bool, device_outputs: bool
+    ) -> Driver:
+        manifest = self._bundle.manifest
+        if all(isinstance(program, HostProgram) for program in self._programs):
+            if device_outputs:
+                raise InputError(
+                    "the outputs cannot stay on the GPU, since this pipeline runs on the CPU.",
+                    "Leave out device_outputs.",
+                )
+            return ThreadDriver(manifest, stages)
+        from jedic.runtime.cuda.driver import CudaDriver
+
+        return CudaDriver(manifest, stages, self._unload, timed, device_outputs)
+
+    def _unload(self) -> None:
+        while self._programs:
+            self._programs.pop().close()
+
+
+def usable_loader(
+    manifest: Manifest, backend: str | None
+) -> tuple[Loader | None, Unavailable | None]:
+    """Return the loader of the bundle's plans, or why only a reference run is possible here."""
+    if not any(plan_kinds(stage) for stage in manifest.stages):
+        return None, None
+    loader = find_loader(backend_name(manifest, backend))
+    try:
+        loader.check(manifest)
+    except Unavailable as absence:
+        if find_board() is not None:  # on a board, the CPU in the DLA's place would go unnoticed
+            raise
+        return None, absence
+    return loader, None
+
+
+def plan_kinds(stage: Stage) -> list[str]:
+    """Return the kinds of device for which a stage needs a plan. Both DLA cores load the same."""
+    return sorted({kind_of(device) for device in stage.devices} - {"cpu"})
+
+
+def why_outdated(manifest: Manifest, loader: Loader) -> str | None:
+    """Say why a plan has to be built before the bundle can run here, if one has."""
+    identity = loader.identity()
+    for index, stage in enumerate(manifest.stages):
+        for kind in plan_kinds(stage):
+            if kind not in stage.plans:
+                return f"stage {index} has no plan."
+            if (built := stage.plans[kind].identity) != identity:
+                return (
+                    f"the plan of stage {index} was built for {_in_words(built)}, "
+                    f"but this machine has {_in_words(identity)}."
+                )
+    return None
 
 
 def available_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    affinity: Callable[[int], set[int]] | None = getattr(os, "sched_getaffinity", None)
+    return len(affinity(0)) if affinity else os.cpu_count() or 1
+
+
+def _count_loadables(stages: Sequence[Stage], devices: Sequence[Sequence[str]]) -> Counter[str]:
+    wanted: Counter[str] = Counter()
+    for stage, each in zip(stages, devices):
+        count = stage.plans["dla"].loadables if "dla" in stage.plans else stage.loadables
+        for device in each:
+            if kind_of(device) == "dla":
+                wanted[device] += count
+    return wanted
+
+
+def _in_words(identity: Mapping[str, str]) -> str:
+    return "[" + ", ".join(f"{key} {value}" for key, value in identity.items()) + "]"

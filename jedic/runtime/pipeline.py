@@ -2,32 +2,42 @@
 
 from __future__ import annotations
 
-import os
+import threading
 import weakref
+from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from typing import Any, Callable, Iterable, Iterator, Sequence, TypeVar
 
 from jedic import limits
+from jedic.errors import InputError, JedicError
 from jedic.files import StrPath
 from jedic.mapping import whole_number
-from jedic.runtime.batches import Frame, Row, rows, write_frame
+from jedic.runtime.batches import Frame, Row, pad_batch, rows, write_frame
 from jedic.runtime.bundle import Bundle
-from jedic.runtime.driver import Driver, Slot
+from jedic.runtime.driver import Slot
 from jedic.runtime.flow import Flow
-from jedic.runtime.loading import open_driver
+from jedic.runtime.loading import Loaded
 from jedic.runtime.scheduler import Scheduler
 from jedic.runtime.sessions import Array
+from jedic.runtime.timeline import Timeline
+from jedic.runtime.workers import Ending
 
 Item = TypeVar("Item")
 Context = TypeVar("Context")
 Result = TypeVar("Result")
 
 
+_PATIENCE_WHEN_STALLED = 1.0  # seconds; what the device still holds is freed once it lets go
+
+
 class Pipeline:
     """A bundle's stages, loaded on their devices. Several threads may use one at once.
 
     `buffers` is how many batches can be in flight. A batch that takes longer than `timeout`
-    seconds stops the pipeline with an error. `plugins` are libraries of custom operators.
+    seconds stops the pipeline with an error. `plugins` are libraries of custom operators, and
+    `backend` names a back end in place of the bundle's. With `device_outputs`, results stay in
+    GPU memory. `timeline` is called, from several threads, with a `Span` for each step of a batch.
     """
 
     def __init__(
@@ -37,6 +47,9 @@ class Pipeline:
         buffers: int | None = None,
         timeout: float = 300.0,
         plugins: Sequence[StrPath] = (),
+        backend: str | None = None,
+        device_outputs: bool = False,
+        timeline: Timeline | None = None,
     ) -> None:
         self.bundle = Bundle(bundle)
         self.bundle.check()
@@ -46,15 +59,29 @@ class Pipeline:
             streams = sum(len(stage.stream_devices()) for stage in manifest.stages)
             buffers = manifest.buffers or min(streams + 2, limits.BUFFERS)
         buffers = whole_number("buffers", buffers, 1, limits.BUFFERS)
+        if not timeout > 0:
+            raise InputError(
+                f"timeout cannot be {timeout!r}.", "Give a positive number of seconds."
+            )
+        timeout = min(timeout, threading.TIMEOUT_MAX)
 
-        driver, self.is_reference = open_driver(self.bundle, [os.fspath(p) for p in plugins])
+        loaded = Loaded(
+            self.bundle,
+            plugins=plugins,
+            backend=backend,
+            timed=timeline is not None,
+            device_outputs=device_outputs,
+        )
         try:
-            self._scheduler = Scheduler(driver, buffers, timeout)
+            self._scheduler = Scheduler(loaded.driver, buffers, timeout, timeline)
         except BaseException:
-            driver.close()
+            loaded.close()
             raise
-        self._flows: weakref.WeakSet[Flow[Any, Any]] = weakref.WeakSet()
-        self._shut_down = weakref.finalize(self, _shut_down, self._flows, self._scheduler, driver)
+        self.is_reference = loaded.is_reference
+        self._flows: set[Flow[Any, Any]] = set()
+        ending = Ending(partial(_shut_down, self._flows, self._scheduler, loaded))
+        self._close = partial(_close, ending, self._scheduler, timeout)
+        self._close_when_dropped = weakref.finalize(self, self._close)
 
     def __enter__(self) -> Pipeline:
         return self
@@ -64,7 +91,8 @@ class Pipeline:
 
     def close(self) -> None:
         """Let the frames in flight end, and free everything."""
-        self._shut_down()
+        self._close_when_dropped.detach()
+        self._close()
 
     def run(self, inputs: Frame) -> dict[str, Array]:
         """Run one batch, or part of one. The caller owns the arrays that come back."""
@@ -81,9 +109,10 @@ class Pipeline:
 
         `frames` is read on another thread, at most a few ahead of the results.
         """
-        flow = Flow(self._scheduler, self._copy_in, self._copy_out, 0, 1)
-        self._flows.add(flow)
-        yield from flow.results(frames)
+        with self._flowing(
+            Flow(self._scheduler, frames, self._copy_in, self._copy_out, 0, 1)
+        ) as results:
+            yield from results
 
     def process(
         self,
@@ -102,35 +131,50 @@ class Pipeline:
         manifest = self._manifest
 
         def fill(batch: list[Item], slot: Slot) -> list[Context]:
-            return [pre(x, rows(manifest, slot.inputs, i, i + 1)) for i, x in enumerate(batch)]
+            inputs = slot.inputs()
+            contexts = [pre(x, rows(manifest, inputs, i, i + 1)) for i, x in enumerate(batch)]
+            pad_batch(inputs, len(batch), manifest.batch)
+            return contexts
 
         def drain(contexts: list[Context], outputs: dict[str, Array]) -> list[Result]:
             return [post(x, rows(manifest, outputs, i, i + 1)) for i, x in enumerate(contexts)]
 
+        source = iter(items)
         flow = Flow(
             self._scheduler,
+            iter(lambda: list(islice(source, manifest.batch)), []),
             fill,
             drain,
             whole_number("pre_workers", pre_workers, 1, limits.WORKERS),
             whole_number("post_workers", post_workers, 1, limits.WORKERS),
         )
-        self._flows.add(flow)
-        source = iter(items)
-        try:
-            for results in flow.results(iter(lambda: list(islice(source, manifest.batch)), [])):
+        with self._flowing(flow) as batches:
+            for results in batches:
                 yield from results
+
+    @contextmanager
+    def _flowing(self, flow: Flow[Any, Result]) -> Iterator[Iterator[Result]]:
+        self._flows.add(flow)
+        try:
+            yield flow.results()
         finally:
             flow.cancel()
+            self._flows.discard(flow)
 
     def _copy_in(self, frame: Frame, slot: Slot) -> int:
-        return write_frame(frame, slot.inputs, self._manifest.batch)
+        return write_frame(frame, slot, self._manifest.batch)
 
     def _copy_out(self, count: int, outputs: dict[str, Array]) -> dict[str, Array]:
         return {name: view.copy() for name, view in rows(self._manifest, outputs, 0, count).items()}
 
 
-def _shut_down(flows: Iterable[Flow[Any, Any]], scheduler: Scheduler, driver: Driver) -> None:
-    for flow in list(flows):
+def _close(ending: Ending, scheduler: Scheduler, timeout: float) -> None:
+    scheduler.stop(JedicError("the pipeline is closed.", "Open a new one."))
+    ending.ask(_PATIENCE_WHEN_STALLED if scheduler.stalled else timeout)
+
+
+def _shut_down(flows: set[Flow[Any, Any]], scheduler: Scheduler, loaded: Loaded) -> None:
+    for flow in flows.copy():
         flow.cancel()
-    scheduler.close()
-    driver.close()
+    scheduler.wait_for_slots()
+    loaded.close()

@@ -2,9 +2,35 @@
 
 from __future__ import annotations
 
-from typing import Dict
+import math
+from typing import Dict, List, Optional, Sequence
 
 import msgspec
+import numpy as np
+
+# Channels in one vector, for the formats that both the DLA and the GPU read.
+VECTOR_WIDTHS = {"CHW16": 16, "CHW32": 32}
+
+
+class Layout(msgspec.Struct, frozen=True):
+    """How an input or output of a plan lies in memory."""
+
+    dtype: str
+    format: str  # TensorRT's name: LINEAR, CHW16 or CHW32
+    nbytes: int  # with padding; 0 where the data decides
+    scale: Optional[float] = None  # the value of one step, where floats travel as INT8
+
+    def __str__(self) -> str:
+        size = f"{self.nbytes:,} bytes" if self.nbytes else "sized by the data"
+        return f"{self.dtype} {self.format}, {size}"
+
+
+class Fallback(msgspec.Struct, kw_only=True):
+    """A part of a DLA stage that TensorRT runs on the GPU."""
+
+    name: str  # TensorRT's, which may join those of several nodes
+    layers: List[int]
+    reason: str
 
 
 class Plan(msgspec.Struct, kw_only=True):
@@ -12,3 +38,23 @@ class Plan(msgspec.Struct, kw_only=True):
     backend: str
     built_from: str  # digest of the stage and of every setting that shaped the plan
     identity: Dict[str, str]  # of the machine and libraries that can load it
+    layouts: Dict[str, Layout] = {}
+    refused_formats: List[str] = []  # tensors that a builder would only take as LINEAR
+    plugins: List[str] = []  # file names only: a bundle never makes jedic load a library
+    # Read back from a DLA plan after its build:
+    loadables: int = 0
+    fallbacks: List[Fallback] = []
+    reformats: List[str] = []
+
+
+def padded_shape(shape: Sequence[int], format: str) -> tuple[int, ...]:
+    """Return the shape of the C-ordered array that holds a tensor in this format."""
+    if format not in VECTOR_WIDTHS:
+        return tuple(shape)
+    width = VECTOR_WIDTHS[format]
+    *batch, channels, rows, columns = shape
+    return (*batch, -(-channels // width), rows, columns, width)
+
+
+def padded_bytes(shape: Sequence[int] | None, dtype: str, format: str) -> int:
+    return 0 if shape is None else math.prod(padded_shape(shape, format)) * np.dtype(dtype).itemsize

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import threading
-from collections import deque
-from itertools import cycle
-from typing import NamedTuple, Sequence
+from itertools import count, cycle
+from queue import SimpleQueue
+from time import perf_counter
+from typing import Sequence
 
 from jedic.errors import JedicError
 from jedic.runtime.driver import Driver, Event, Slot
 from jedic.runtime.sessions import Array
+from jedic.runtime.timeline import Span, Timeline
 
 
-class Ticket(NamedTuple):
+class Ticket:
     """The right to use one slot of the ring."""
 
-    slot: Slot
-    events: Sequence[Event]  # one for each stage
+    def __init__(self, slot: Slot, events: Sequence[Event]) -> None:
+        self.slot = slot
+        self.events = events  # one for each stage
+        self.batch = 0
+        self.since = 0.0  # when the host began its current step, filling or reading
+        self.finished = False
 
 
 class Scheduler:
@@ -27,31 +33,39 @@ class Scheduler:
     Every method may be called from any thread.
     """
 
-    def __init__(self, driver: Driver, buffers: int, timeout: float) -> None:
+    def __init__(
+        self, driver: Driver, buffers: int, timeout: float, timeline: Timeline | None = None
+    ) -> None:
         self.buffers = buffers
-        self._timeout = timeout
+        self.stalled = False
+        self._timeout, self._timeline = timeout, timeline
         self._turns = [cycle(streams) for streams in driver.streams]
-        stages = range(len(self._turns))
-        self._free = deque(
-            Ticket(driver.new_slot(), [driver.new_event(stage) for stage in stages])
-            for _ in range(buffers)
-        )
-        self._changed = threading.Condition(threading.Lock())
-        # Streams and contexts are not thread-safe, and a wait must follow its record.
+        self._batches = count()
+        self._free: SimpleQueue[Ticket | None] = SimpleQueue()  # None wakes those who wait
+        for _ in range(buffers):
+            self._free.put(Ticket(driver.new_slot(), [driver.new_event() for _ in self._turns]))
+        # Streams are not thread-safe, and a wait must follow its record.
         self._submitting = threading.Lock()
+        self._stopping = threading.Lock()
         self._stopped: BaseException | None = None
 
     def acquire(self) -> Ticket:
         """Take a free slot, waiting for one: this is the back-pressure."""
-        with self._changed:
-            while not self._free and self._stopped is None:
-                self._changed.wait()
-            self._raise_if_stopped()
-            return self._free.popleft()
+        if self._stopped is not None:
+            raise self._refusal()
+        ticket = self._free.get()
+        if ticket is None or self._stopped is not None:
+            self._free.put(ticket)
+            raise self._refusal()
+        ticket.batch, ticket.since, ticket.finished = next(self._batches), perf_counter(), False
+        return ticket
 
     def submit(self, ticket: Ticket) -> None:
+        if self._timeline is not None:
+            self._timeline(_host_span(ticket, "pre"))
         with self._submitting:
-            self._raise_if_stopped()
+            if self._stopped is not None:
+                raise self._refusal()
             try:
                 previous = None
                 for turn, event in zip(self._turns, ticket.events):
@@ -68,41 +82,54 @@ class Scheduler:
     def finish(self, ticket: Ticket) -> dict[str, Array]:
         """Wait for a submitted batch. The arrays are the slot's own."""
         try:
+            if self.stalled:  # so that each batch behind a stalled one need not time out in turn
+                raise self._refusal()
             if not ticket.events[-1].synchronize(self._timeout):
-                raise self._stalled(ticket)
-            return ticket.slot.outputs()
+                raise self._stall(ticket)
         except BaseException as error:
             self.stop(error)  # the slot may still be in use, so it must never be handed out again
             raise
+        if self._timeline is not None:
+            for stage, event in enumerate(ticket.events):
+                self._timeline(Span(ticket.batch, f"stage {stage}", *event.launch()))
+            ticket.since, ticket.finished = perf_counter(), True
+        return ticket.slot.outputs()
 
     def release(self, ticket: Ticket) -> None:
-        with self._changed:
-            self._free.append(ticket)
-            self._changed.notify()
+        span = _host_span(ticket, "post") if ticket.finished else None
+        self._free.put(ticket)
+        if span is not None and self._timeline is not None:
+            self._timeline(span)
 
     def stop(self, reason: BaseException) -> None:
         """Refuse all further work, giving the first reason."""
-        with self._changed:
-            self._stopped = self._stopped or reason
-            self._changed.notify_all()
+        if self._stopping.acquire(blocking=False):
+            self._stopped = reason
+            self._free.put(None)
 
-    def close(self) -> None:
-        """Stop, and wait for the slots that are out, so that the driver may free them."""
-        self.stop(JedicError("the pipeline is closed.", "Open a new one."))
-        with self._changed:
-            self._changed.wait_for(lambda: len(self._free) == self.buffers, self._timeout)
+    def wait_for_slots(self) -> None:
+        """After `stop`, wait for the slots that are out, so that the driver may free them."""
+        out = self.buffers
+        while out:
+            out -= self._free.get() is not None
+        self._free.put(None)
 
-    def _raise_if_stopped(self) -> None:
-        if isinstance(self._stopped, JedicError):
-            raise JedicError(self._stopped.message, *self._stopped.hints) from self._stopped
-        if self._stopped is not None:
-            raise JedicError(
-                f"the pipeline was stopped by {self._stopped!r}.", "Open a new one."
-            ) from self._stopped
+    def _refusal(self) -> JedicError:
+        reason = self._stopped
+        if isinstance(reason, JedicError):
+            return JedicError(reason.message, *reason.hints)
+        return JedicError(f"the pipeline was stopped by {reason!r}.", "Open a new one.")
 
-    def _stalled(self, ticket: Ticket) -> JedicError:
+    def _stall(self, ticket: Ticket) -> JedicError:
         done = sum(event.synchronize(0) for event in ticket.events[:-1])
-        return JedicError(
+        error = JedicError(
             f"stage {done} has stalled: it did not finish a frame within {self._timeout:g} s.",
             "If it is merely slow, raise the timeout; otherwise check the device: jedic doctor",
         )
+        self.stop(error)
+        self.stalled = True
+        return error
+
+
+def _host_span(ticket: Ticket, step: str) -> Span:
+    return Span(ticket.batch, step, "cpu", threading.get_ident(), ticket.since, perf_counter())

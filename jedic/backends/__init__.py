@@ -1,0 +1,19 @@
+"""Turn stages into plans. A plug-in subclasses `Backend`; docs/runtime.md describes how.
+
+Nothing here needs onnx or GraphSurgeon, so a plug-in can import it where only bundles run.
+"""
+
+from jedic.backends.backend import Backend, Built, Job, NodesRefused
+from jedic.runtime.cuda.arrays import DeviceArray
+from jedic.runtime.programs import CudaProgram, HostProgram, Unavailable
+
+__all__ = [
+    "Backend",
+    "Built",
+    "CudaProgram",
+    "DeviceArray",
+    "HostProgram",
+    "Job",
+    "NodesRefused",
+    "Unavailable",
+]

@@ -1,0 +1,85 @@
+"""Find out from a DLA build where TensorRT really put each layer, and why."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import Any, Iterable, Mapping, Sequence
+
+from jedic.backends.backend import Built, Job
+from jedic.errors import JedicError, listed
+from jedic.runtime.plans import Fallback
+from jedic.runtime.tensorrt.engines import deserialize
+from jedic.runtime.tensorrt.library import Library
+from jedic.runtime.tensorrt.log import Line
+
+_NO_WORK = ("NoOp", "Constant", "FinishNvmRegion")
+# TensorRT names a fused layer "a + b", "PWN(a, b)", or "{ForeignNode[first...last]}".
+_SEPARATORS = re.compile(r"""\.\.\.|[\s,'"(){}\[\]]+|[:.](?=\s|$)""")
+_RANGE = re.compile(r"ForeignNode\[(.+?)\.\.\.(.+?)\]\}")
+
+
+def read_placement(
+    library: Library, job: Job, plan: memoryview, lines: Sequence[Line], moved: Mapping[str, str]
+) -> Built:
+    """`moved` gives the reasons for the nodes that we sent to the GPU ourselves."""
+    logged = [line.text.partition("[DlaLayer] ")[2].rstrip(",") for line in lines]
+    loadables, fallbacks, reformats = 0, [], []
+    for layer in _engine_layers(library, plan, job.device):
+        name, kind = layer.get("Name", ""), layer.get("LayerType")
+        if kind == "DLA" or (name and name in logged):
+            loadables += 1
+        elif kind in _NO_WORK or name.endswith(" copy finish"):
+            continue
+        elif kind == "Reformat" or name.endswith((" to nvm", " from nvm")):
+            reformats.append(name)
+        else:
+            nodes = _nodes_in(name, job.layers)
+            numbers = {number for node in nodes if (number := job.layers[node]) is not None}
+            reason = _reason(nodes, lines, moved)
+            fallbacks.append(Fallback(name=name, layers=sorted(numbers), reason=reason))
+    return Built(plan, loadables, fallbacks, reformats)
+
+
+def blamed_nodes(lines: Sequence[Line], nodes: Iterable[str]) -> list[str]:
+    """Return the nodes that the errors of a failed build name."""
+    return _nodes_in(" ".join(line.text for line in lines if line.is_error), nodes)
+
+
+def layers_in_words(numbers: Iterable[int | None]) -> str:
+    ordered = sorted({number for number in numbers if number is not None})
+    if len(ordered) < 2:
+        return f"layer {ordered[0]}" if ordered else "a layer that TensorRT added"
+    if len(ordered) > 2 and ordered[-1] - ordered[0] == len(ordered) - 1:
+        return f"layers {ordered[0]} to {ordered[-1]}"
+    return f"layers {listed(ordered)}"
+
+
+def _engine_layers(library: Library, plan: memoryview, device: str) -> list[dict[str, Any]]:
+    engine = deserialize(library, plan, device)
+    inspector = engine.create_engine_inspector()
+    text = inspector.get_engine_information(library.trt.LayerInformationFormat.JSON)
+    del inspector, engine  # an error below must not keep the plan on the DLA
+    try:
+        return [dict(layer) for layer in json.loads(text, strict=False)["Layers"]]
+    except (ValueError, KeyError, TypeError) as error:
+        raise JedicError(
+            f"cannot read from the plan which layers run on the DLA ({error!r}).",
+            "This is a fault in jedic. Please report it with the output of: jedic doctor",
+        ) from None
+
+
+def _nodes_in(text: str, nodes: Iterable[str]) -> list[str]:
+    nodes = list(nodes)
+    words = set(_SEPARATORS.split(text))
+    found = {n for n in nodes if n in words or (_SEPARATORS.search(n) is not None and n in text)}
+    for first, last in _RANGE.findall(text):
+        if first in found and last in found:
+            found.update(nodes[nodes.index(first) : nodes.index(last)])
+    return [node for node in nodes if node in found]
+
+
+def _reason(nodes: Sequence[str], lines: Sequence[Line], moved: Mapping[str, str]) -> str:
+    reasons = [moved[node] for node in nodes if node in moved]
+    reasons += [x.text for x in lines if x.severity == "WARNING" and _nodes_in(x.text, nodes)]
+    return reasons[0] if reasons else "TensorRT gave no reason."

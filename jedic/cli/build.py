@@ -1,0 +1,112 @@
+"""jedic build"""
+
+from __future__ import annotations
+
+import logging
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, List, Optional, Sequence
+
+import typer
+from typing_extensions import Annotated
+
+from jedic.cli import output
+from jedic.errors import JedicError
+
+if TYPE_CHECKING:
+    from jedic.files import StrPath
+    from jedic.runtime.bundle import Bundle
+
+BundleArgument = Annotated[Path, typer.Argument(metavar="BUNDLE", help="A compiled bundle.")]
+PluginOption = Annotated[
+    Optional[List[Path]],
+    typer.Option(help="A library of custom operators, for TensorRT or ONNX Runtime. Repeatable."),
+]
+BackendOption = Annotated[
+    Optional[str],
+    typer.Option(help="A back end for GPU and DLA stages: its name, or module:Class."),
+]
+
+_log = logging.getLogger(__name__)
+
+
+def command(
+    bundle: BundleArgument,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Fail if a layer has to leave its device.")
+    ] = False,
+    force: Annotated[bool, typer.Option("--force", help="Build current plans again too.")] = False,
+    workspace: Annotated[
+        Optional[int], typer.Option(metavar="MIB", help="Scratch memory that a layer may use.")
+    ] = None,
+    timing_cache: Annotated[
+        Optional[Path], typer.Option(help="Keep kernel timings here, not in the user's cache.")
+    ] = None,
+    plugin: PluginOption = None,
+    backend: BackendOption = None,
+) -> None:
+    """Build a bundle's plans for this machine. Only what has changed is built."""
+    built = _build(
+        bundle,
+        strict=strict,
+        force=force,
+        workspace=workspace,
+        timing_cache=timing_cache,
+        plugins=plugin or (),
+        backend=backend,
+    )
+    stages = built.manifest.stages
+    plans = [
+        (i, kind, plan) for i, stage in enumerate(stages) for kind, plan in stage.plans.items()
+    ]
+    if not plans:
+        output.say(f"{bundle} needs no plans: all of its stages run on the CPU.")
+        return
+    output.table(
+        [">stage", "device", "plan", ">MB", ">loadables", ">layers moved", ">reformats"],
+        [
+            [
+                index,
+                kind,
+                plan.file,
+                f"{(built.path / plan.file).stat().st_size / 1e6:.1f}",
+                *(
+                    [plan.loadables, len(plan.fallbacks), len(plan.reformats)]
+                    if kind == "dla"
+                    else "---"
+                ),
+            ]
+            for index, kind, plan in plans
+        ],
+    )
+    output.say()
+    layouts = {name: layout for _, _, plan in plans for name, layout in plan.layouts.items()}
+    output.table(["tensor", "travels as"], layouts.items())
+    output.say(f"{bundle} is built. Check it with: jedic verify {shlex.quote(str(bundle))}")
+
+
+def ensure_built(
+    bundle: StrPath, plugins: Sequence[StrPath] = (), backend: str | None = None
+) -> None:
+    """Build the plans first if this machine could run the bundle, but for them."""
+    from jedic.runtime.bundle import Bundle
+    from jedic.runtime.loading import usable_loader, why_outdated
+
+    manifest = Bundle(bundle).manifest
+    loader, _ = usable_loader(manifest, backend)
+    if loader is not None and (reason := why_outdated(manifest, loader)):
+        _log.info("building the plans of %s first, as %s", bundle, reason)
+        _build(bundle, plugins=plugins, backend=backend)
+
+
+def _build(bundle: StrPath, **options: Any) -> Bundle:
+    try:
+        from jedic.compiler.build import build
+    except ModuleNotFoundError as error:
+        raise JedicError(
+            f"building plans needs the full install, and this one has no {error.name}.",
+            "In jedic's source folder, run `pip install .`, and then: "
+            f"jedic build {shlex.quote(str(bundle))}",
+        ) from None
+    with output.progress() as progress:
+        return build(bundle, progress=progress, **options)

@@ -1,0 +1,224 @@
+"""The CUDA runtime calls that jedic makes, with each status turned into an exception."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+import time
+from functools import lru_cache
+from importlib import import_module
+from types import ModuleType
+from typing import Any, Callable
+
+from jedic.errors import JedicError, first_line
+from jedic.runtime.board import find_board
+from jedic.runtime.programs import Unavailable
+
+LEGACY_STREAM = 1  # cudaStreamLegacy, which orders itself with the caller's ordinary streams
+
+_POLL_SECONDS = (20e-6, 500e-6)  # shortest and longest sleep
+
+_log = logging.getLogger(__name__)
+
+
+class CudaError(JedicError):
+    pass
+
+
+class Cuda:
+    """The first visible GPU. Handles are the bindings' own objects, and addresses are ints."""
+
+    def __init__(self, runtime: ModuleType) -> None:
+        self._runtime = runtime
+        self._thread = threading.local()
+        properties = self._call("cudaGetDeviceProperties", 0)
+        self.name = bytes(properties.name).partition(b"\0")[0].decode(errors="replace")
+        self.capability = f"{properties.major}.{properties.minor}"
+        self.integrated = bool(properties.integrated)  # one DRAM for host and device: a Jetson
+        self.driver_version = _dotted(self._call("cudaDriverGetVersion"))
+        self.bindings_version = _dotted(self._call("cudaRuntimeGetVersion"))
+
+    def attach_thread(self) -> None:
+        """Make the GPU current in this thread, before TensorRT or a plug-in works there."""
+        if not hasattr(self._thread, "attached"):
+            self._check("cudaSetDevice", self._runtime.cudaSetDevice(0)[0])
+            self._thread.attached = True
+
+    # Memory
+
+    def allocate(self, nbytes: int) -> int:
+        """Return zeroed device memory: padding must be zero. Even none has an address."""
+        nbytes = max(nbytes, 1)
+        address = int(self._call("cudaMalloc", nbytes))
+        try:
+            self._call("cudaMemsetAsync", address, 0, nbytes, LEGACY_STREAM)
+            self._call("cudaStreamSynchronize", LEGACY_STREAM)
+        except BaseException:
+            self.free(address)
+            raise
+        return address
+
+    def free(self, address: int) -> None:
+        self._release("cudaFree", address)
+
+    def allocate_pinned(self, nbytes: int) -> int:
+        flags = self._runtime.cudaHostAllocMapped if self.integrated else 0
+        return int(self._call("cudaHostAlloc", max(nbytes, 1), flags))
+
+    def free_pinned(self, address: int) -> None:
+        self._release("cudaFreeHost", address)
+
+    def mapped_address(self, pinned: int) -> int:
+        return int(self._call("cudaHostGetDevicePointer", pinned, 0))
+
+    def copy(self, to: int, source: int, nbytes: int, stream: Any) -> None:
+        if nbytes:
+            kind = self._runtime.cudaMemcpyKind.cudaMemcpyDefault
+            self._call("cudaMemcpyAsync", to, source, nbytes, kind, stream)
+
+    def copy_now(self, to: int, source: int, nbytes: int, stream: int = LEGACY_STREAM) -> None:
+        self.copy(to, source, nbytes, stream)
+        self._call("cudaStreamSynchronize", stream)
+
+    # Streams and events
+
+    def new_stream(self) -> Any:
+        return self._call("cudaStreamCreateWithFlags", self._runtime.cudaStreamNonBlocking)
+
+    def destroy_stream(self, stream: Any) -> None:
+        self._release("cudaStreamDestroy", stream)
+
+    def new_event(self, timed: bool) -> Any:
+        flags = 0 if timed else self._runtime.cudaEventDisableTiming
+        return self._call("cudaEventCreateWithFlags", flags)
+
+    def destroy_event(self, event: Any) -> None:
+        self._release("cudaEventDestroy", event)
+
+    def record(self, event: Any, stream: Any) -> None:
+        self._call("cudaEventRecord", event, stream)
+
+    def make_wait(self, stream: Any, event: Any) -> None:
+        self._call("cudaStreamWaitEvent", stream, event, 0)
+
+    def seconds_between(self, start: Any, end: Any) -> float:
+        return float(self._call("cudaEventElapsedTime", start, end)) / 1000
+
+    def wait_for_event(self, event: Any, timeout: float) -> bool:
+        return self._poll("cudaEventQuery", event, timeout)
+
+    def wait_for_stream(self, stream: Any, timeout: float) -> bool:
+        return self._poll("cudaStreamQuery", stream, timeout)
+
+    # Graphs
+
+    def capture(self, stream: Any, enqueue: Callable[[], None]) -> Any:
+        """Return what `enqueue` queues as a graph to launch. Nothing runs."""
+        mode = self._runtime.cudaStreamCaptureMode.cudaStreamCaptureModeThreadLocal
+        self._call("cudaStreamBeginCapture", stream, mode)
+        graph = None
+        try:
+            try:
+                enqueue()
+            finally:
+                graph = self._call("cudaStreamEndCapture", stream)
+            # Plain cudaGraphInstantiate changed its arguments in CUDA 12.
+            return self._call("cudaGraphInstantiateWithFlags", graph, 0)
+        finally:
+            if graph is not None:
+                self._release("cudaGraphDestroy", graph)
+            self._runtime.cudaGetLastError()  # or TensorRT would take a failure here for its own
+
+    def launch_graph(self, graph: Any, stream: Any) -> None:
+        self._call("cudaGraphLaunch", graph, stream)
+
+    def destroy_graph(self, graph: Any) -> None:
+        self._release("cudaGraphExecDestroy", graph)
+
+    def _poll(self, query: str, handle: Any, timeout: float) -> bool:
+        """CUDA's own waits cannot time out, and bindings before 12.9.1 hold the GIL in them."""
+        self.attach_thread()
+        ask, not_ready = getattr(self._runtime, query), self._runtime.cudaError_t.cudaErrorNotReady
+        start = time.perf_counter()
+        while (status := ask(handle)[0]) == not_ready:
+            waited = time.perf_counter() - start
+            if waited >= timeout:
+                return False
+            time.sleep(min(max(waited / 32, _POLL_SECONDS[0]), _POLL_SECONDS[1]))
+        self._check(query, status)
+        return True
+
+    def _call(self, function: str, *arguments: Any) -> Any:
+        self.attach_thread()
+        status, *results = getattr(self._runtime, function)(*arguments)
+        self._check(function, status)
+        return results[0] if results else None
+
+    def _release(self, function: str, handle: Any) -> None:
+        """After a device fault every call repeats it, which must not stop the clean-up."""
+        try:
+            self._call(function, handle)
+        except CudaError as error:
+            _log.debug("%s", error)
+
+    def _check(self, function: str, status: Any) -> None:
+        if status == self._runtime.cudaError_t.cudaSuccess:
+            return
+        text = self._runtime.cudaGetErrorString(status)[1].decode(errors="replace")
+        full = status == self._runtime.cudaError_t.cudaErrorMemoryAllocation
+        raise CudaError(
+            f"CUDA reports {status.name} ({text}) in {function}.",
+            "Use fewer buffers or streams, or a smaller batch, or stop other programs."
+            if full
+            else "Check the machine with: jedic doctor",
+        )
+
+
+def open_cuda() -> Cuda:
+    """Return the GPU, or raise Unavailable with the command that fixes what is missing."""
+    prepare_environment()
+    for name in ("cuda.bindings.runtime", "cuda.cudart"):  # the second serves JetPack 5
+        try:
+            runtime = import_module(name)
+        except ImportError:
+            continue
+        return _open(runtime)
+    raise Unavailable(
+        "CUDA's Python bindings are not installed.", f"Install them with: {bindings_command()}"
+    )
+
+
+def prepare_environment() -> None:
+    """Give streams their own hardware queues, so that a DLA's wait holds up no GPU stage.
+
+    CUDA reads this once, when it starts.
+    """
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+
+
+def bindings_command() -> str:
+    """The bindings' major version has to be that of the board's CUDA."""
+    board = find_board()
+    release = board.l4t[0] if board and board.l4t else None
+    if release is None:
+        return "pip install cuda-bindings"
+    if release <= 35:
+        return "pip install cuda-python==11.8.2"
+    return f"pip install 'cuda-bindings=={12 if release < 38 else 13}.*'"
+
+
+@lru_cache(maxsize=1)
+def _open(runtime: ModuleType) -> Cuda:
+    try:
+        return Cuda(runtime)
+    except (CudaError, RuntimeError) as error:  # old bindings raise when there is no driver
+        raise Unavailable(
+            "this machine has no usable CUDA GPU.",
+            first_line(error),
+            f"If it has a GPU, match the bindings to its driver: {bindings_command()}",
+        ) from None
+
+
+def _dotted(version: int) -> str:
+    return f"{version // 1000}.{version % 1000 // 10}"

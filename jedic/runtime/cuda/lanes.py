@@ -1,0 +1,144 @@
+"""What one stream's thread does to run a stage on a device, or on the host beside devices."""
+
+from __future__ import annotations
+
+import logging
+import math
+from typing import Any, Callable, Mapping, NamedTuple
+
+from jedic.errors import JedicError, first_line
+from jedic.runtime.cuda.api import Cuda, CudaError
+from jedic.runtime.cuda.arrays import DeviceArray, Heap
+from jedic.runtime.cuda.slots import CudaSlot
+from jedic.runtime.manifest import Stage
+from jedic.runtime.programs import CudaProgram, HostProgram
+
+_WARM_UP_SECONDS = 300.0
+
+_log = logging.getLogger(__name__)
+
+
+class Origin(NamedTuple):
+    """One moment on both clocks."""
+
+    event: Any
+    time: float
+
+
+class CudaFence:
+    """The events around one stage's work in one slot. Only a timed pipeline has a start."""
+
+    def __init__(self, cuda: Cuda, new_event: Callable[[], Any], origin: Origin | None) -> None:
+        self._cuda, self._origin = cuda, origin
+        self.start = None if origin is None else new_event()
+        self.end = new_event()
+
+    def wait(self, timeout: float) -> bool:
+        try:
+            return self._cuda.wait_for_event(self.end, timeout)
+        except CudaError as error:  # it may come from any work in flight, so no stage is named
+            raise JedicError(
+                f"the device failed while it ran a frame: {error.message}",
+                "CUDA cannot recover in this process. To find the stage, run: jedic verify BUNDLE",
+            ) from None
+
+    def times(self) -> tuple[float, float]:
+        assert self._origin is not None
+        end = self._origin.time + self._cuda.seconds_between(self._origin.event, self.end)
+        # A long interval is coarse in CUDA's float32, so the short one is measured by itself.
+        return end - self._cuda.seconds_between(self.start, self.end), end
+
+
+class DeviceLane:
+    def __init__(
+        self, heap: Heap, index: int, stage: Stage, program: CudaProgram, stream: Any
+    ) -> None:
+        self._heap, self._cuda, self._stream = heap, heap.cuda, stream
+        self._index = index
+        self._inputs = [tensor.name for tensor in stage.inputs]
+        self._outputs = [tensor.name for tensor in stage.outputs]
+        self._enqueue = program.new_context(int(stream))
+        self._copies = program.fixed_addresses
+        self._own: dict[str, DeviceArray] = {}
+        sized = all(t.static_shape is not None for t in (*stage.inputs, *stage.outputs))
+        self._captures = stage.cuda_graph and program.capturable and sized and not self._copies
+        self._graphs: dict[CudaSlot, Any] = {}  # a graph holds its addresses: one for each slot
+
+    def prepare(self, slot: CudaSlot) -> None:
+        """Do ahead of the first frame whatever allocates or captures."""
+        arrays = self._arrays(slot)
+        if self._copies and not self._own:
+            for name, array in arrays.items():
+                self._own[name] = DeviceArray(self._heap, array.shape, array.dtype)
+                self._own[name].reserve(array.capacity)
+        if not self._captures:
+            return
+        if not self._graphs:
+            self._enqueue(arrays)  # a first run finishes set-up that cannot be captured
+            if not self._cuda.wait_for_stream(self._stream, _WARM_UP_SECONDS):
+                raise JedicError(
+                    f"stage {self._index} has stalled in its first run.",
+                    "Check the device with: jedic doctor",
+                )
+        try:
+            self._graphs[slot] = self._cuda.capture(self._stream, lambda: self._enqueue(arrays))
+        except JedicError as error:
+            self._captures = False
+            _log.info("stage %d runs without a CUDA graph: %s", self._index, first_line(error))
+
+    def wait(self, fence: CudaFence) -> None:
+        self._cuda.make_wait(self._stream, fence.end)
+
+    def launch(self, slot: CudaSlot) -> CudaFence:
+        fence: CudaFence = slot.fences[self._index]
+        self._cuda.attach_thread()
+        if fence.start is not None:
+            self._cuda.record(fence.start, self._stream)
+        for name in self._inputs:
+            slot.tensors[name].send_to_device(self._stream)
+        if slot in self._graphs:
+            self._cuda.launch_graph(self._graphs[slot], self._stream)
+        elif self._copies:
+            self._enqueue_on_own_buffers(self._arrays(slot))
+        else:
+            self._enqueue(self._arrays(slot))
+        for name in self._outputs:
+            slot.tensors[name].device_wrote(self._stream)
+        self._cuda.record(fence.end, self._stream)
+        return fence
+
+    def destroy_graphs(self) -> None:
+        while self._graphs:
+            self._cuda.destroy_graph(self._graphs.popitem()[1])
+
+    def _arrays(self, slot: CudaSlot) -> dict[str, DeviceArray]:
+        return {name: slot.tensors[name].device for name in (*self._inputs, *self._outputs)}
+
+    def _enqueue_on_own_buffers(self, arrays: Mapping[str, DeviceArray]) -> None:
+        for name in self._inputs:
+            self._copy(self._own[name], arrays[name])
+        self._enqueue(self._own)
+        for name in self._outputs:
+            self._copy(arrays[name], self._own[name])
+
+    def _copy(self, to: DeviceArray, source: DeviceArray) -> None:
+        to.shape = source.shape
+        self._cuda.copy(to.reserve(source.capacity), source.address, source.capacity, self._stream)
+
+
+class HostLane:
+    def __init__(self, stage: Stage, program: HostProgram) -> None:
+        self._stage, self._program = stage, program
+
+    def wait(self, fence: CudaFence) -> None:
+        fence.wait(math.inf)  # the scheduler's wait for the whole batch has the timeout
+
+    def launch(self, slot: CudaSlot) -> None:
+        arrays = {t.name: slot.tensors[t.name].read_on_host() for t in self._stage.inputs}
+        for spec in self._stage.outputs:
+            buffer = slot.tensors[spec.name].host
+            if spec.static_shape is not None and buffer is not None:
+                arrays[spec.name] = buffer
+        self._program.run(arrays)
+        for spec in self._stage.outputs:
+            slot.tensors[spec.name].host_wrote(arrays[spec.name])

@@ -1,0 +1,132 @@
+"""Run a bundle's stored inputs on this machine, and compare every stage with the stored values."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Mapping, Sequence
+
+import numpy as np
+
+from jedic.errors import JedicError
+from jedic.files import StrPath
+from jedic.runtime.bundle import Bundle
+from jedic.runtime.driver import Driver, Event
+from jedic.runtime.loading import Loaded
+from jedic.runtime.manifest import Manifest, Stage
+from jedic.runtime.sessions import Array
+from jedic.runtime.workers import Ending
+
+# Relative L2 errors. Rounding stays well below them; a wrong layout or scale gives about 1.
+# An INT8 run rounds some values the other way than the stored one did, and each is a whole step.
+TOLERANCES = {"fp32": 1e-3, "fp16": 5e-2, "int8": 0.25}
+
+_TIMEOUT = 300.0
+_CLOSING_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class StageCheck:
+    stage: int
+    device: str
+    tensor: str | None  # the output that is furthest off; None if none could be compared
+    error: float
+    tolerance: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.tolerance
+
+
+@dataclass(frozen=True)
+class Verdict:
+    files: int  # whose hashes match
+    checks: Sequence[StageCheck] = ()  # none if the bundle has no self-test
+    is_reference: bool = False
+    skipped: Sequence[str] = ()  # outputs that rounding may reorder or resize, such as NMS results
+
+    def require_pass(self) -> None:
+        for check in self.checks:
+            if not check.passed:
+                raise JedicError(
+                    f"stage {check.stage} on {check.device} is the first to depart from the "
+                    f"reference: {check.tensor!r} is off by {check.error:.3g} (relative L2), where "
+                    f"{check.tolerance:g} is allowed.",
+                    "Give that stage a higher --precision or another device, and compile again.",
+                )
+
+
+def verify(
+    path: StrPath, *, plugins: Sequence[StrPath] = (), backend: str | None = None
+) -> Verdict:
+    """Check the hashes, then run the self-test through every stream of every stage."""
+    bundle = Bundle(path)
+    bundle.check()
+    manifest, expected = bundle.manifest, bundle.self_test()
+    if expected is None:
+        return Verdict(len(manifest.files))
+    loaded = Loaded(bundle, plugins=plugins, backend=backend)
+    ending = Ending(loaded.close)
+    try:
+        checks, skipped = _run(manifest, loaded.driver, expected, loaded.is_reference)
+    finally:
+        ending.ask(_CLOSING_SECONDS)
+    return Verdict(len(manifest.files), checks, loaded.is_reference, skipped)
+
+
+def _run(
+    manifest: Manifest, driver: Driver, expected: Mapping[str, Array], is_reference: bool
+) -> tuple[list[StageCheck], list[str]]:
+    slot, event = driver.new_slot(), driver.new_event()
+    worst: dict[tuple[int, str], StageCheck] = {}
+    skipped: dict[str, None] = {}
+    for turn in range(max(map(len, driver.streams))):
+        for name, buffer in slot.inputs().items():
+            buffer[...] = expected[name]
+        tolerance = 0.0
+        for index, (stage, streams) in enumerate(zip(manifest.stages, driver.streams)):
+            stream = streams[turn % len(streams)]
+            stream.launch(slot)
+            stream.record(event)
+            _finish(event, index, stream.device)
+            tolerance = max(tolerance, _tolerance(stage, stream.device, is_reference))
+            errors = {}
+            for spec in stage.outputs:
+                selected = spec.static_shape is None or np.dtype(spec.dtype).kind != "f"
+                if selected and tolerance > TOLERANCES["fp32"]:
+                    skipped[spec.name] = None
+                else:
+                    errors[spec.name] = _relative_error(slot.peek(spec.name), expected[spec.name])
+            tensor = max(errors, key=errors.__getitem__, default=None)
+            check = StageCheck(index, stream.device, tensor, errors.get(tensor or "", 0), tolerance)
+            key = (index, stream.device)
+            worst[key] = max(worst.get(key, check), check, key=lambda c: c.error / c.tolerance)
+    return [worst[key] for key in sorted(worst)], list(skipped)
+
+
+def _finish(event: Event, stage: int, device: str) -> None:
+    """One stage runs at a time, so even a fault that CUDA reports late has an owner."""
+    name = f"stage {stage} on {device}"
+    try:
+        finished = event.synchronize(_TIMEOUT)
+    except JedicError as error:
+        if error.message.startswith(name):
+            raise
+        raise JedicError(f"{name} failed: {error.message}", "Check it with: jedic doctor") from None
+    if not finished:
+        raise JedicError(f"{name} has stalled.", "Check the device with: jedic doctor")
+
+
+def _tolerance(stage: Stage, device: str, is_reference: bool) -> float:
+    in_float32 = stage.precision == "fp16" and (is_reference or device == "cpu")
+    return TOLERANCES["fp32" if in_float32 else stage.precision]
+
+
+def _relative_error(actual: Array, expected: Array) -> float:
+    if actual.shape != expected.shape:
+        return float("inf")
+    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+    finite = np.isfinite(expected)
+    if not np.array_equal(np.isfinite(actual), finite):
+        return float("inf")
+    difference = float(np.linalg.norm(actual[finite] - expected[finite]))
+    return difference / (float(np.linalg.norm(expected[finite])) or 1.0)

@@ -1,0 +1,1 @@
+"""TensorRT and TensorRT-RTX, as far as running a plan needs them."""

@@ -1,0 +1,198 @@
+"""Load TensorRT plans, and queue them on CUDA streams."""
+
+from __future__ import annotations
+
+import platform
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Mapping, Sequence
+
+import msgspec
+import numpy as np
+
+from jedic.errors import JedicError, listed
+from jedic.mapping import kind_of
+from jedic.runtime.board import find_board
+from jedic.runtime.cuda.api import open_cuda
+from jedic.runtime.cuda.arrays import DeviceArray
+from jedic.runtime.manifest import Manifest, Stage
+from jedic.runtime.plans import Layout
+from jedic.runtime.programs import CudaProgram, Enqueue, Loader, Unavailable
+from jedic.runtime.tensorrt.library import RTX, TENSORRT, Library, open_library
+from jedic.runtime.tensorrt.log import first_error
+from jedic.targets import TARGETS, find_target
+
+
+class TensorRTLoader(Loader):
+    module = TENSORRT
+
+    def check(self, manifest: Manifest) -> None:
+        board = find_board()
+        if board is None and find_target(manifest.target).jetson:
+            raise Unavailable(
+                "this machine is not a Jetson.", "Copy the bundle to the board, and build it there."
+            )
+        open_cuda()
+        library = open_library(self.module)
+        devices = {device for stage in manifest.stages for device in stage.devices}
+        if wanted := sorted(device for device in devices if kind_of(device) == "dla"):
+            # Without this, TensorRT would build and run such a stage on the GPU and say nothing.
+            row = TARGETS[board.target if board and board.target else "gpu"]
+            here = replace(row, tensorrt=library.version[:3], dla_cores=library.dla_cores())
+            if missing := [device for device in wanted if device not in here.devices]:
+                raise Unavailable(
+                    f"the bundle needs {listed(missing)}, but with TensorRT "
+                    f"{library.trt.__version__} this machine has only {listed(here.devices)}.",
+                    "See why with `jedic doctor`, or compile with another --split.",
+                )
+
+    def identity(self) -> dict[str, str]:
+        cuda, board = open_cuda(), find_board()
+        identity = {
+            "TensorRT": open_library(self.module).trt.__version__,
+            "GPU": f"{cuda.name} (SM {cuda.capability})",
+            "CPU": platform.machine(),
+        }
+        if board is not None:  # the DLA's firmware comes with the release
+            identity.update(module=str(board.target), L4T=".".join(map(str, board.l4t)))
+        return identity
+
+    def load(self, plan: Path, stage: Stage, device: str, plugins: Sequence[Path]) -> Engine:
+        library = open_library(self.module)
+        library.load_plugins(plugins)
+        built = stage.plans[kind_of(device)]
+        try:
+            return Engine(library, plan.read_bytes(), device, built.layouts)
+        except JedicError as error:
+            if absent := sorted(set(built.plugins) - {path.name for path in plugins}):
+                hint = f"It was built with {listed(absent)}: pass each with --plugin."
+                raise JedicError(error.message, hint) from None
+            raise
+
+
+class RtxLoader(TensorRTLoader):
+    module = RTX
+
+    def identity(self) -> dict[str, str]:
+        """An RTX plan is built ahead of time, and finished for the GPU when it is loaded."""
+        return {"TensorRT-RTX": open_library(RTX).trt.__version__, "CPU": platform.machine()}
+
+
+def deserialize(library: Library, plan: bytes | memoryview, device: str) -> Any:
+    """Return the engine. It keeps its runtime alive, which it shares with no other."""
+    with library.log.listening() as lines:
+        runtime = library.new_runtime()
+        if kind_of(device) == "dla":
+            runtime.DLA_core = int(device[-1])  # it is read when a plan is loaded, and never again
+        engine = runtime.deserialize_cuda_engine(plan)
+    if engine is None:
+        raise JedicError(
+            f"{library.title} cannot load the plan: {first_error(lines)}",
+            "If memory is short, free some. Otherwise build again: jedic build --force BUNDLE",
+        )
+    return engine
+
+
+class Engine(CudaProgram):
+    def __init__(
+        self, library: Library, plan: bytes, device: str, asked: Mapping[str, Layout]
+    ) -> None:
+        self._library, self._asked = library, asked
+        # cuDLA refuses a capturing stream, and registers each address that it is given.
+        self.fixed_addresses = kind_of(device) == "dla"
+        self.capturable = not self.fixed_addresses
+        self._engine = deserialize(library, plan, device)
+        self._contexts: list[_Context] = []
+        self._spare: Any = None  # strides come from a context, which the first stream then gets
+
+    def layouts(self) -> dict[str, Layout]:
+        self._spare = self._spare or self._create_context()
+        return {name: self._layout(name) for name in self._asked}
+
+    def new_context(self, stream: int) -> Enqueue:
+        context, self._spare = self._spare or self._create_context(), None
+        unsized = [name for name, layout in self._asked.items() if not layout.nbytes]
+        self._contexts.append(_Context(self._library, context, stream, unsized))
+        return self._contexts[-1].enqueue
+
+    def close(self) -> None:
+        while self._contexts:
+            self._contexts.pop().close()
+        self._spare = None
+        self._engine = None
+
+    def _create_context(self) -> Any:
+        with self._library.log.listening() as lines:
+            context = self._engine.create_execution_context()
+        if context is None:
+            raise JedicError(
+                f"{self._library.title} cannot make an execution context: {first_error(lines)}",
+                "Each stream needs one: use fewer --streams, or a smaller batch.",
+            )
+        return context
+
+    def _layout(self, name: str) -> Layout:
+        dtype = self._library.numpy_type(self._engine.get_tensor_dtype(name))
+        format = self._engine.get_tensor_format(name).name
+        nbytes = self._asked[name].nbytes and self._elements(name) * np.dtype(dtype).itemsize
+        return msgspec.structs.replace(self._asked[name], dtype=dtype, format=format, nbytes=nbytes)
+
+    def _elements(self, name: str) -> int:
+        """Count the elements that the engine may touch, padding included."""
+        extents = list(self._engine.get_tensor_shape(name))
+        axis, width = self._engine.get_tensor_vectorized_dim(name), 1
+        if axis != -1:  # strides then count whole vectors
+            width = self._engine.get_tensor_components_per_element(name)
+            extents[axis] = -(-extents[axis] // width)
+        strides = self._spare.get_tensor_strides(name)
+        return int(max((n * stride for n, stride in zip(extents, strides)), default=1) * width)
+
+
+class _Context:
+    def __init__(self, library: Library, context: Any, stream: int, unsized: list[str]) -> None:
+        self._library, self._context, self._stream = library, context, stream
+        self._bound: dict[str, int] = {}
+        self._allocators = {name: _new_allocator(library.trt) for name in unsized}
+        for name, allocator in self._allocators.items():
+            context.set_output_allocator(name, allocator)
+
+    def enqueue(self, arrays: Mapping[str, DeviceArray]) -> None:
+        for name, array in arrays.items():
+            if name in self._allocators:
+                self._allocators[name].array = array
+            elif self._bound.get(name) != array.address:
+                if not self._context.set_tensor_address(name, array.address):
+                    raise JedicError(self._library.log.take_error())
+                self._bound[name] = array.address
+        if not self._context.execute_async_v3(self._stream):
+            reason = self._library.log.take_error()
+            errors = [each.error for each in self._allocators.values() if each.error]
+            raise errors[0] if errors else JedicError(reason, "Check the board with: jedic doctor")
+
+    def close(self) -> None:
+        self._context = None
+
+
+def _new_allocator(trt: Any) -> Any:
+    """Return the object through which TensorRT asks for an output's memory and tells its shape."""
+
+    class Allocator(trt.IOutputAllocator):  # type: ignore[misc]
+        array: DeviceArray
+        error: JedicError | None = None
+
+        def reallocate_output(self, name: str, memory: int, size: int, alignment: int) -> int:
+            try:
+                return self.array.reserve(size)
+            except JedicError as error:  # the bindings would print it and carry on
+                self.error = error
+                return 0
+
+        def reallocate_output_async(
+            self, name: str, memory: int, size: int, alignment: int, stream: int
+        ) -> int:
+            return self.reallocate_output(name, memory, size, alignment)
+
+        def notify_shape(self, name: str, shape: Sequence[int]) -> None:
+            self.array.shape = tuple(shape)
+
+    return Allocator()

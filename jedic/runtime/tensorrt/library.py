@@ -1,0 +1,140 @@
+"""The installed TensorRT. Everything that differs between its versions is decided here.
+
+                         8.5   8.6   10    11    RTX
+    types come from      the builder's flags     the graph alone
+    auxiliary streams    no    yes   yes   yes   yes
+    build progress       no    no    yes   yes   yes
+    timing cache         yes   yes   yes   yes   ignored
+    CHW16 and CHW32      yes   yes   yes   yes   no
+
+Enum numbers move between versions, so members are always looked up by name.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import re
+from functools import lru_cache
+from importlib import import_module
+from pathlib import Path
+from typing import Any, Sequence
+
+from jedic.errors import InputError, JedicError, first_line
+from jedic.runtime.board import find_board
+from jedic.runtime.cuda.api import prepare_environment
+from jedic.runtime.programs import Unavailable
+from jedic.runtime.tensorrt.log import Log
+
+TENSORRT, RTX = "tensorrt", "tensorrt_rtx"
+
+# TensorRT's own `nptype` fails under NumPy 1.24 in version 8.5.
+_TYPES = {
+    "FLOAT": "float32",
+    "HALF": "float16",
+    "INT8": "int8",
+    "UINT8": "uint8",
+    "INT32": "int32",
+    "INT64": "int64",
+    "BOOL": "bool",
+}
+
+
+class Library:
+    def __init__(self, trt: Any, rtx: bool) -> None:
+        self.trt = trt
+        self.title = "TensorRT-RTX" if rtx else "TensorRT"
+        self.version = tuple(int(part) for part in re.findall(r"\d+", trt.__version__))
+        if not rtx and self.version < (8, 5):
+            raise Unavailable(
+                f"TensorRT {trt.__version__} is older than 8.5, the first that jedic can drive.",
+                "Upgrade to JetPack 5.1 or later.",
+            )
+        self._level = (11,) if rtx else self.version
+        self.strongly_typed = self._level >= (11,)
+        self.has_aux_streams = self._level >= (8, 6)
+        self.has_progress = self._level >= (10,)
+        self.has_timing_cache = self.has_vector_formats = not rtx
+        # TensorRT keeps the first logger that it meets for the life of the process.
+        self.log = Log(trt)
+        trt.init_libnvinfer_plugins(self.log.logger, "")
+        self._plugins: dict[Path, ctypes.CDLL] = {}
+
+    def network_flags(self) -> int:
+        if self._level >= (10,):
+            return 0
+        return 1 << int(self.trt.NetworkDefinitionCreationFlag.EXPLICIT_BATCH)
+
+    def refused_node(self, error: Any, nodes: Sequence[str]) -> str | None:
+        """Return the name of the node that a parser error is about."""
+        if self._level >= (10,):  # the index of a node inside an If or Loop counts from its body
+            return name if (name := error.node_name()) in nodes else None
+        return nodes[error.node()] if 0 <= error.node() < len(nodes) else None
+
+    def numpy_type(self, dtype: Any) -> str:
+        if dtype.name not in _TYPES:
+            raise JedicError(f"jedic cannot pass {dtype.name} tensors to or from a stage.")
+        return _TYPES[dtype.name]
+
+    def tensorrt_type(self, dtype: str) -> Any:
+        return getattr(self.trt.DataType, next(k for k, v in _TYPES.items() if v == dtype))
+
+    def new_runtime(self) -> Any:
+        try:
+            return self.trt.Runtime(self.log.logger)
+        except TypeError:  # how the bindings report a constructor that gave null
+            raise self._cannot_start() from None
+
+    def new_builder(self) -> Any:
+        try:
+            return self.trt.Builder(self.log.logger)
+        except TypeError:
+            raise self._cannot_start() from None
+
+    def dla_cores(self) -> int:
+        return int(self.new_runtime().num_DLA_cores)
+
+    def load_plugins(self, paths: Sequence[Path]) -> None:
+        for path in paths:
+            if path in self._plugins:
+                continue
+            try:
+                library = ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL)  # most register themselves
+            except OSError as error:
+                raise InputError(
+                    f"cannot load the plugin library {path}: {first_line(error)}",
+                    f"Build it for this machine and {self.title} {self.trt.__version__}.",
+                ) from None
+            if self._level >= (8, 6) and hasattr(library, "setLoggerFinder"):
+                self.trt.get_plugin_registry().load_library(str(path))
+            self._plugins[path] = library
+
+    def _cannot_start(self) -> Unavailable:
+        return Unavailable(
+            f"{self.title} cannot start: {self.log.take_error()}", "Check it with: jedic doctor"
+        )
+
+
+def open_library(module: str) -> Library:
+    """Return TensorRT or TensorRT-RTX, or raise Unavailable with the command that installs it."""
+    prepare_environment()
+    try:
+        return _open(import_module(module), module == RTX)
+    except (ImportError, OSError) as error:
+        title = "TensorRT-RTX" if module == RTX else "TensorRT"
+        absent = isinstance(error, ModuleNotFoundError) and error.name == module
+        state = "is not installed" if absent else f"cannot be imported ({first_line(error)})"
+        raise Unavailable(f"{title} {state}.", *_how_to_install(module)) from None
+
+
+@lru_cache(maxsize=None)
+def _open(trt: Any, rtx: bool) -> Library:
+    return Library(trt, rtx)
+
+
+def _how_to_install(module: str) -> list[str]:
+    if module == RTX or find_board() is None:
+        return [f"Install it with: pip install {module.replace('_', '-')}"]
+    return [
+        "Install JetPack's with: sudo apt install python3-libnvinfer",
+        "A virtual environment sees it only if made with: python3 -m venv --system-site-packages",
+    ]
