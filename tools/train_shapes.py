@@ -3,7 +3,7 @@
     pip install torch
     python tools/train_shapes.py
 
-It takes about ten minutes on one core. The network is read from shapes.cfg.
+It takes about fifteen minutes on one core. The network is read from shapes.cfg.
 """
 
 from __future__ import annotations

@@ -4,6 +4,7 @@ The names in ``__all__`` are public. The others serve the compiler and the comma
 """
 
 from jedic.apps.application import Application
+from jedic.apps.darknet import Yolo
 from jedic.apps.detector import Detector
 from jedic.apps.images import Image
 from jedic.apps.images import UnreadableImage as UnreadableImage
@@ -34,5 +35,6 @@ __all__ = [
     "Source",
     "Statistics",
     "Writer",
+    "Yolo",
     "run_bundle",
 ]

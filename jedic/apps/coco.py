@@ -164,7 +164,7 @@ def _read(path: Path) -> _Dataset:
         raise InputError(
             f"{path} does not hold COCO annotations: {error}{f', on line {line}' if line else ''}.",
             "It is a list, as a file of results is." if is_results else "",
-            "Give a JSON file with images, annotations and categories, like instances_val2017.json.",
+            "Give a JSON file of images, annotations and categories, like instances_val2017.json.",
         ) from None
     for box in dataset.annotations:
         box.image_id = _number_if_it_is(box.image_id)

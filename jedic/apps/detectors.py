@@ -121,7 +121,13 @@ class EndToEnd(Detector):
     @classmethod
     def recognises(cls, model: Model) -> bool:
         form = _end_to_end_form(model)
-        return form in ("counted", "indexed") or (form == "rows" and "task" in model.facts)
+        # Many other models have one output of those shapes.
+        hints = {
+            "counted": True,
+            "indexed": model.shapes[0][:1] == (0,),
+            "rows": "task" in model.facts,
+        }
+        return hints.get(form or "", False)
 
     def setup(self) -> None:
         super().setup()

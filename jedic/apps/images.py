@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import re
 import struct
 import warnings
 from pathlib import Path
@@ -67,6 +68,8 @@ class _Header(NamedTuple):
     height: int = 0
     kind: str = "other"  # or, for a JPEG: "plain", "cmyk", or "exotic" (lossless or over 8 bits)
     orientation: int = 1  # EXIF's
+    bits: int = 8
+    channels: int = 3
 
 
 class _File(NamedTuple):
@@ -120,8 +123,11 @@ def _with_pillow(file: _File) -> Array | None:
 
 
 def _with_ffmpeg(file: _File) -> Array | None:
-    if not file.data.rstrip(b"\0").endswith(b"\xff\xd9"):
-        return None  # FFmpeg would make up the rest of a file that was cut short
+    # FFmpeg reports none of these. It makes up a missing end, and leaves deep colour too dark.
+    is_whole = file.data.rstrip(b"\0").endswith(b"\xff\xd9")
+    is_deep_colour = file.header.bits > 8 and file.header.channels > 1
+    if not is_whole or is_deep_colour or _has_half_range_steps(file.data):
+        return None
     capture = cv2.VideoCapture(str(file.path.absolute()), cv2.CAP_FFMPEG)
     capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 0)  # it can turn a picture, but not mirror it
     read, pixels = capture.read()
@@ -134,10 +140,22 @@ def _with_ffmpeg(file: _File) -> Array | None:
     return np.ascontiguousarray(turned[::down, ::across])
 
 
+def _has_half_range_steps(data: bytes) -> bool:
+    """Say whether a 16-bit lossless JPEG may step by 32768. FFmpeg turns the rest into noise."""
+    for tables in re.finditer(rb"\xff\xc4(..)", data, re.DOTALL):
+        at, end = tables.end(), tables.start(1) + int.from_bytes(tables[1], "big")
+        while at < end:
+            kind, symbols = data[at], data[at + 17 : at + 17 + sum(data[at + 1 : at + 17])]
+            if kind < 0x10 and 16 in symbols:
+                return True
+            at += 17 + len(symbols)
+    return False
+
+
 _CHAINS = {
     "plain": (_with_opencv, _with_pillow),
     "cmyk": (_with_pillow, _with_opencv),  # OpenCV only approximates the colours
-    "exotic": (_with_ffmpeg, _with_pillow, _with_opencv),  # libjpeg takes few of these
+    "exotic": (_with_pillow, _with_ffmpeg, _with_opencv),  # only FFmpeg takes over 8 bits
     "other": (_with_opencv, _with_pillow),
 }
 
@@ -151,7 +169,7 @@ def _jpeg_header(data: bytes) -> _Header | None:
         if marker in _JPEG_FRAMES:
             exotic = marker & 3 == 3 or bits != 8
             kind = "exotic" if exotic else "cmyk" if channels == 4 else "plain"
-            return _Header(width, height, kind, orientation)
+            return _Header(width, height, kind, orientation, bits, channels)
         if marker == 0xE1 and data.startswith(b"Exif\0\0", at + 4):
             orientation = _exif_orientation(data[at + 10 : at + 2 + length])
         at += 1 if marker in (0x00, 0xFF) else 2 + length  # stray and filling bytes have no length
@@ -193,7 +211,7 @@ def _other_header(data: bytes) -> _Header:
 def _open_with_pillow(data: bytes) -> PIL.Image.Image:
     import PIL.Image
 
-    warnings.filterwarnings("ignore", category=PIL.Image.DecompressionBombWarning)
+    warnings.filterwarnings("ignore", module=r"PIL\.")  # of large sizes and damaged EXIF tags
     PIL.Image.init()
     known = [name for name in _PILLOW_FORMATS if name in PIL.Image.OPEN]
     return PIL.Image.open(io.BytesIO(data), formats=known)
@@ -202,6 +220,8 @@ def _open_with_pillow(data: bytes) -> PIL.Image.Image:
 def _diagnose(data: bytes, header: _Header) -> str:
     if not data:
         return "the file is empty"
+    if header.kind == "exotic":
+        return "it is damaged, or a rare kind of JPEG; convert it to PNG"
     if header.width or header.kind != "other":
         return "the image is damaged or cut short"
     return "it is not an image in a known format"

@@ -57,7 +57,7 @@ class LabelScorer(Scorer):
         if all(self._truth(file) is None for file in files):
             raise InputError(
                 f"{self._path} gives the class of none of the images.",
-                "Keep each image in a folder named for its label, or list IMAGE CLASS on each line.",
+                "Keep each image in a folder named for its label, or write lines of IMAGE CLASS.",
             )
 
     def prepare(self, frame: Frame, image: Image | None, result: Any) -> Any:

@@ -12,20 +12,28 @@ from jedic.errors import InputError
 from jedic.files import StrPath
 from jedic.text import read_text, require_file
 
-IMAGES = frozenset(
-    [".jpg", ".jpeg", ".jpe", ".jfif", ".ljpg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".heic", ".jp2", ".tga", ".ppm", ".pgm", ".pbm", ".pnm"]
-)
-VIDEOS = frozenset([".mp4", ".m4v", ".mov", ".mkv", ".avi", ".webm", ".mpg", ".mpeg", ".ts", ".h264", ".h265", ".mjpeg"])
+IMAGES = frozenset({
+    ".jpg", ".jpeg", ".jpe", ".jfif", ".ljpg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp",
+    ".avif", ".heic", ".jp2", ".tga", ".ppm", ".pgm", ".pbm", ".pnm",
+})  # fmt: skip
+VIDEOS = frozenset({
+    ".mp4", ".m4v", ".mov", ".mkv", ".avi", ".webm", ".mpg", ".mpeg", ".ts", ".h264", ".h265",
+    ".mjpeg",
+})  # fmt: skip
 TENSORS = frozenset({".npy", ".npz"})
 
 
 def list_files(inputs: Iterable[StrPath]) -> list[Path]:
     """Return the files in the order given; those of a folder or glob in natural order."""
-    return [file for given in inputs for file in _expand(Path(given).expanduser())]
+    return [file for given in inputs for file in _expand(_at_home(given))]
 
 
 def suffix(path: Path) -> str:
     return path.suffix.lower()
+
+
+def _at_home(name: StrPath) -> Path:
+    return Path(os.path.expanduser(name))  # noqa: PTH111  # Path's own fails on a file named ~x
 
 
 def _expand(path: Path) -> list[Path]:
@@ -79,9 +87,7 @@ def _read_list(path: Path) -> list[Path]:
         line = line.strip()
         plain = re.sub(r"(^|\s)#.*", "", line).strip().strip("\"'")
         spellings = dict.fromkeys(name for name in (line, plain, plain.replace("\\", "/")) if name)
-        places = (
-            base / os.path.expanduser(name) for name in spellings for base in (path.parent, Path())
-        )
+        places = (base / _at_home(name) for name in spellings for base in (path.parent, Path()))
         file = next(filter(os.path.isfile, places), None)
         if file or plain:
             files.append(file or path.parent / plain)

@@ -59,6 +59,6 @@ def exported_names(text: str) -> list[str]:
 
 
 def coco_names(classes: int, names: Sequence[str] = tuple(COCO_NAMES)) -> list[str]:
-    """Return COCO's names for a detector of 80 classes, or of 91 that are numbered as COCO's ids."""
+    """Return COCO's names for 80 classes, or for 91 that are numbered by COCO's ids."""
     by_id = dict(zip(COCO_IDS, names))
     return {80: list(names), 91: [by_id.get(n, "unused") for n in range(91)]}.get(classes, [])

@@ -48,7 +48,7 @@ _log = logging.getLogger(__name__)
 
 
 class _Settings(msgspec.Struct):
-    """What a bundle keeps. It has every option, so that later defaults do not change its results."""
+    """What a bundle keeps: every option, so that later defaults do not change its results."""
 
     name: str
     options: Dict[str, Any] = {}

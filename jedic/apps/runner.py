@@ -60,6 +60,7 @@ def run_bundle(
     options: Mapping[str, Any] | None = None,
     names: StrPath | Sequence[str] | None = None,
     plugins: Sequence[StrPath] = (),
+    backend: str | None = None,
     buffers: int | None = None,
     writers: Sequence[Writer] = (),
     **running: Any,
@@ -93,7 +94,8 @@ def run_bundle(
 
     with ExitStack() as opened:
         if not isinstance(bundle, Pipeline):
-            bundle = opened.enter_context(Pipeline(bundle, buffers=buffers, plugins=plugins))
+            bundle = Pipeline(bundle, buffers=buffers, plugins=plugins, backend=backend)
+            opened.enter_context(bundle)
         statistics = run(bundle, application, source, writers, **running)
     statistics.preview = preview
     if scorer and not statistics.interrupted:
@@ -169,6 +171,8 @@ def _record(
 ) -> None:
     if isinstance(outcome, UnreadableImage):
         _log.warning("%s It is skipped.", outcome.message)
+        for writer in writers:
+            writer.skip()
         statistics.skipped += 1
         return
     for writer, prepared in zip(writers, outcome.prepared):

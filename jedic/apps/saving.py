@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import shutil
-import tempfile
 import zipfile
 from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import IO, Any, Sequence
 
 import msgspec
@@ -93,6 +93,9 @@ class JsonWriter(Writer):
             self._append(self._file, self._separator + prepared)
             self._separator = b"" if self._is_lines else b",\n"
 
+    def skip(self) -> None:
+        self.write(b"")
+
     def close(self) -> None:
         if self._file is not None:
             with self._file:
@@ -117,7 +120,10 @@ class JsonWriter(Writer):
 
     def _fields(self, result: Any) -> dict[str, Any]:
         if isinstance(result, Detections):
-            columns = {"score": _scores(result), "bbox": result.coco_boxes()}
+            columns: dict[str, Sequence[Any]] = {
+                "score": _scores(result),
+                "bbox": result.coco_boxes(),
+            }
             return {"detections": self._by_class(result.classes, columns)}
         if isinstance(result, Ranking):
             return {"top": self._by_class(result.classes, {"score": _scores(result)})}
@@ -157,7 +163,7 @@ class NumpyWriter(Writer):
                 "Write an .npz file.",
             )
         self._path, self._seeded = path, seeded
-        self._spools = {tensor.name: tempfile.TemporaryFile() for tensor in outputs}
+        self._spools = {tensor.name: TemporaryFile() for tensor in outputs}  # noqa: SIM115
         self._last: dict[str, Array] = {}
         self._frames = 0
 

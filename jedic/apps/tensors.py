@@ -11,7 +11,6 @@ import numpy as np
 
 from jedic.apps.application import Application, Tensors
 from jedic.errors import InputError, first_line, listed, suggest
-from jedic.runtime.batches import write_frame
 from jedic.runtime.manifest import TensorSpec
 from jedic.runtime.sessions import Array
 from jedic.text import require_file
@@ -23,7 +22,8 @@ class BareTensors(Application):
     takes_images: ClassVar[bool] = False
 
     def preprocess(self, image: Any, inputs: Tensors) -> None:
-        write_frame(image, inputs, 1)
+        for name, buffer in inputs.items():
+            buffer[...] = image[name]
 
     def postprocess(self, placement: None, outputs: Tensors) -> dict[str, Array]:
         return {tensor.name: outputs[tensor.name].copy() for tensor in self.model.outputs}
@@ -38,7 +38,7 @@ def read_tensors(
         arrays = {inputs[0].name: next(iter(arrays.values()))}
     if missing := [tensor.name for tensor in inputs if tensor.name not in arrays]:
         raise InputError(
-            f"{path} has no array for the input {missing[0]!r}; it holds {listed(arrays) or 'none'}.",
+            f"{path} lacks the input {missing[0]!r}; it holds {listed(arrays) or 'none'}.",
             suggest(missing[0], arrays),
             "Save one array for each input with numpy.savez, under the input's name.",
         )
@@ -71,12 +71,23 @@ def _load(path: Path) -> dict[str, Array]:
 def _stack(path: Path, array: Array, tensor: TensorSpec, batch: int) -> Array:
     """Return `array` as frames x the shape of one frame."""
     whole = tensor.static_shape or ()
-    frame = (whole[0] // batch, *whole[1:]) if whole else ()
+    if batch > 1 and whole[:1] != (batch,):
+        raise InputError(
+            f"the frames of a batch would have to share the input {tensor.name!r}.",
+            "Compile with --batch 1, or pass whole batches to Pipeline.map.",
+        )
+    frame = (1, *whole[1:]) if batch > 1 else whole
     stacked = frame in (array.shape, array.shape[1:], (1, *array.shape))
     joined = array.ndim == len(frame) > 0 and array.shape[1:] == frame[1:]
     if not array.size or not (stacked or (joined and len(array) % frame[0] == 0)):
         raise InputError(
             f"{path} has shape {array.shape} for the input {tensor.name!r}, which takes {frame}.",
             "Save that shape, or several frames joined along the first axis.",
+        )
+    # Bytes where floats are expected are nearly always an image that was not scaled.
+    if array.dtype.kind != np.dtype(tensor.dtype).kind:
+        raise InputError(
+            f"{path} has {array.dtype} for the input {tensor.name!r}, which takes {tensor.dtype}.",
+            f"Pre-process it as the model expects, and save it with .astype('{tensor.dtype}').",
         )
     return array.reshape(-1, *frame)

@@ -17,5 +17,8 @@ class Writer:
         """Take what `prepare` returned. One thread calls this, in the order of the frames."""
         raise NotImplementedError
 
+    def skip(self) -> None:
+        """Take the place of `write` for an image that could not be read."""
+
     def close(self) -> None:
         """Finish, however the run ended."""

@@ -1,4 +1,4 @@
-"""`jedic run`."""
+"""jedic run"""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typer import Argument, Option
 from typing_extensions import Annotated
 
 from jedic.cli import output
+from jedic.cli.build import BackendOption, PluginOption, ensure_built
 from jedic.errors import InputError
 
 _APPS = (
@@ -57,7 +58,8 @@ def command(
     pre_workers: Annotated[Optional[int], Option(help="Threads that decode and resize.")] = None,
     post_workers: Annotated[Optional[int], Option(help="Threads that post-process.")] = None,
     buffers: Annotated[Optional[int], Option(help="Batches in flight.")] = None,
-    plugin: Annotated[Optional[List[Path]], Option(help="A library of custom operators.")] = None,
+    plugin: PluginOption = None,
+    backend: BackendOption = None,
     config: Annotated[
         Optional[Path], Option("--config", "-c", help="Run a JEDI configuration file instead.")
     ] = None,
@@ -81,12 +83,11 @@ def command(
         )
 
     from jedic.apps import Source, parse_options, run_bundle
-    from jedic.cli.build import ensure_built
 
     flags = {"threshold": threshold, "nms": nms}
     options = {key: value for key, value in flags.items() if value is not None}
     source = Source(inputs, limit=limit, drop_oldest=drop_oldest)
-    ensure_built(bundle, plugin or [])
+    ensure_built(bundle, plugin or [], backend)
     with output.progress() as progress:
         statistics = run_bundle(
             bundle,
@@ -98,6 +99,7 @@ def command(
             options={**parse_options(app_option or []), **options},
             names=names,
             plugins=plugin or [],
+            backend=backend,
             buffers=buffers,
             pre_workers=pre_workers,
             post_workers=post_workers,
