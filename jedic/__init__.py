@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jedic.compiler import compile
+    from jedic.compiler.build import build
     from jedic.errors import InputError, JedicError
     from jedic.ir import Graph
     from jedic.models import load
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from jedic.runtime.pipeline import Pipeline
 
 __version__ = "0.1.0"
-__all__ = ["Bundle", "Graph", "InputError", "JedicError", "Pipeline", "compile", "load"]
+__all__ = ["Bundle", "Graph", "InputError", "JedicError", "Pipeline", "build", "compile", "load"]
 
 _HOMES = {
     "Bundle": "jedic.runtime.bundle",
@@ -26,6 +27,7 @@ _HOMES = {
     "InputError": "jedic.errors",
     "JedicError": "jedic.errors",
     "Pipeline": "jedic.runtime.pipeline",
+    "build": "jedic.compiler.build",
     "compile": "jedic.compiler",
     "load": "jedic.models",
 }

@@ -20,6 +20,8 @@ _COMMANDS = ("compile", "convert", "inspect", "build", "verify", "run", "models"
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _name in _COMMANDS:
+    if not os.path.exists(f"{os.path.dirname(__file__)}/{_name}.py"):  # WIP
+        continue
     _command = import_module(f"{__name__}.{_name}").command
     if isinstance(_command, typer.Typer):
         app.add_typer(_command, name=_name)

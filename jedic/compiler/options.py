@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Callable, Mapping, Optional, Sequence, Union
 
 from jedic.files import StrPath
+from jedic.runtime.plugins import onnxruntime_plugins
 
 PerStage = Union[str, int, Sequence[Union[str, int, None]], None]  # one value, or one a stage
 Progress = Callable[[str, int, Optional[int]], None]  # task, steps done, steps in all
@@ -39,6 +41,7 @@ class Options:
     pin: Mapping[Any, str] | Sequence[str] | None = None
     exact: bool = False
     strict: bool = False
+    max_loadables: int | None = None
     max_latency: float | None = None
     profile: StrPath | None = None
 
@@ -63,3 +66,8 @@ class Options:
     verify: bool = True
     dump_passes: StrPath | None = None
     progress: Progress = no_progress
+
+    @property
+    def libraries(self) -> list[str]:
+        """The plugins that are ONNX Runtime's."""
+        return [str(path) for path in onnxruntime_plugins([Path(path) for path in self.plugins])]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from pathlib import Path
-from typing import Mapping, Sequence
+from typing import Any, Mapping, Sequence
 
 import onnx_graphsurgeon as gs
 
@@ -19,20 +19,17 @@ def open_session(
     inputs: Sequence[gs.Tensor],
     outputs: Sequence[gs.Tensor],
     opsets: Opsets,
-    *,
-    optimize: bool = True,
-    plugins: Sequence[str] = (),
+    **options: Any,
 ) -> Session:
-    """Load nodes for repeated runs. `outputs` may be any tensors that they compute."""
+    """Load nodes as a `Session` with these options. `outputs` may be any of their tensors."""
     model, weights = export_model(nodes, inputs, outputs, opsets)
-    threads = 0 if len(nodes) > 1 else 1
+    options.setdefault("threads", 0 if len(nodes) > 1 else 1)
     if not weights:
-        data = model.SerializeToString()
-        return Session(data, threads=threads, optimize=optimize, plugins=plugins)
+        return Session(model.SerializeToString(), **options)
     with tempfile.TemporaryDirectory(prefix="jedic-") as folder:
         path = Path(folder) / "model.onnx"
         write_model(path, model, weights)
-        return Session(path, threads=threads, optimize=optimize, plugins=plugins)
+        return Session(path, **options)
 
 
 def evaluate_node(node: gs.Node, opsets: Opsets, values: Mapping[str, Array]) -> list[Array]:

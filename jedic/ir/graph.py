@@ -158,6 +158,11 @@ class Graph:
         if not self.is_output(tensor):
             self._gs.outputs.append(tensor)
 
+    def swap_output(self, old: Tensor, new: Tensor) -> None:
+        """Make `new` a model output in the place of `old`, and under its name."""
+        self._gs.outputs = [new if tensor is old else tensor for tensor in self._gs.outputs]
+        old.name, new.name = new.name, old.name
+
     @contextmanager
     def append(self, layer: str | None = None, *, alias: int | None = None) -> Iterator[Builder]:
         """Add nodes at the end. With `layer`, a type, they form a new layer.
@@ -215,8 +220,7 @@ class Graph:
         result = new.results[0]
         self.redirect(tensor, result, readers)
         if self.is_output(tensor) and source is not None:
-            self._gs.outputs = [result if t is tensor else t for t in self._gs.outputs]
-            tensor.name, result.name = result.name, tensor.name
+            self.swap_output(tensor, result)
         if source is None:
             self._gs.nodes[:0] = new.nodes
         else:
@@ -237,8 +241,7 @@ class Graph:
                 with self.replace(node) as new:  # both names must survive
                     new.result(source)
                 return
-            self._gs.outputs = [source if t is first else t for t in self._gs.outputs]
-            source.name = first.name
+            self.swap_output(first, source)
         self.redirect(first, source)
         self._discard(node, [])
 

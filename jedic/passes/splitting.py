@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Sequence
+
 import onnx_graphsurgeon as gs
 
 from jedic.errors import InputError
 from jedic.ir import Graph
+from jedic.ir.cloning import Cloner
 from jedic.ir.nodes import (
     STAGE,
     describe,
@@ -21,7 +24,7 @@ from jedic.ir.nodes import (
 
 def split_stages(graph: Graph, count: int) -> list[Graph]:
     """Return the stages. Each reads whatever it needs from the inputs or any earlier stage."""
-    members = stage_members(graph, count)
+    members = _stage_members(graph, count)
     inputs = []
     for nodes in members:
         made = {tensor.name for node in nodes for tensor in writes(node)}
@@ -44,7 +47,23 @@ def split_stages(graph: Graph, count: int) -> list[Graph]:
     return stages
 
 
-def stage_members(graph: Graph, count: int) -> list[list[gs.Node]]:
+def merge_stages(stages: Sequence[Graph]) -> Graph:
+    """Undo `split_stages`, well enough to look at the layers: shared constants come twice."""
+    whole, cloner = stages[0].subgraph([], [], []), Cloner()
+    known: dict[str, gs.Tensor] = {}
+    for index, stage in enumerate(stages):
+        for tensor in stage.inputs:
+            if tensor.name not in known:
+                known[tensor.name] = whole.add_input(tensor.name, tensor.shape, tensor.dtype)
+            cloner.substitute(tensor, known[tensor.name])
+        for node in map(cloner.node, stage.nodes):
+            node.attrs[STAGE] = index
+            whole.gs.nodes.append(node)
+        known.update({tensor.name: cloner.tensor(tensor) for tensor in stage.outputs})
+    return whole
+
+
+def _stage_members(graph: Graph, count: int) -> list[list[gs.Node]]:
     """Return each stage's nodes in order, with those that follow their readers."""
     homes: dict[str, set[int]] = {}
     wanted_in: dict[str, set[int]] = {}

@@ -83,6 +83,14 @@ class Move(msgspec.Struct, kw_only=True):
     reason: str
 
 
+class Lift(msgspec.Struct, kw_only=True):
+    """Layers that run in a wider type than their stage's."""
+
+    layers: List[int]
+    to: Precision
+    reason: str
+
+
 class Rewrite(msgspec.Struct, kw_only=True):
     name: str
     layers: List[int]
@@ -93,13 +101,12 @@ class Accuracy(msgspec.Struct, kw_only=True):
     """The quantized model against the float one, simulated on ONNX Runtime."""
 
     measure: str
-    float_score: float
+    float_score: Optional[float]  # signal-to-noise has none
     int8_score: float
-    loss: float  # the share of the float score that is gone
+    loss: float  # the score's fall, or the noise as a share of the signal
     samples: int
     held_out: bool  # whether the samples were kept out of the calibration that was judged
     worst_layers: List[int] = []
-    lifted_layers: List[int] = []  # kept in FP16 to meet --max-loss
 
 
 class Report(msgspec.Struct, kw_only=True):
@@ -110,6 +117,7 @@ class Report(msgspec.Struct, kw_only=True):
     error: Optional[float] = None  # relative L2 of the worst output, stages against source
     rewrites: List[Rewrite] = []
     moves: List[Move] = []
+    lifts: List[Lift] = []
     calibration: Optional[str] = None  # where the INT8 ranges came from, in words
     accuracy: Optional[Accuracy] = None
     warnings: List[str] = []
@@ -133,6 +141,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     # The type in which a tensor travels between GPU and DLA stages, where it is not its own.
     boundaries: Dict[str, Literal["float16", "int8"]] = {}
     metadata: Dict[str, Any] = {}  # the graph's: its application, and whether weights are seeded
+    calibration_cache: Optional[str] = None  # every INT8 range, in TensorRT's format
     self_test: Optional[SelfTest] = None
     report: Report = msgspec.field(default_factory=Report)
     files: Dict[str, str] = {}  # SHA-256 by path
@@ -148,7 +157,7 @@ class Manifest(msgspec.Struct, kw_only=True):
 
     def named_files(self) -> List[str]:
         """Return the files that the stages and the self-test refer to."""
-        names = [self.self_test.file if self.self_test else None]
+        names = [self.calibration_cache, self.self_test.file if self.self_test else None]
         for stage in self.stages:
             names += [stage.onnx, stage.reference, *(plan.file for plan in stage.plans.values())]
         return [name for name in names if name is not None]

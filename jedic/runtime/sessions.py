@@ -17,7 +17,12 @@ _FATAL_ONLY = 4  # its errors reach the user as exceptions
 
 
 class Session:
-    """A loaded model. Several threads may run it at once."""
+    """A loaded model. Several threads may run it at once.
+
+    With `simulate`, Q/DQ nodes only round, and what lies between them is computed in float.
+    Otherwise ONNX Runtime swaps in integer kernels of its own, which TensorRT's do not resemble.
+    Without `keep_memory`, a run gives back what it allocated.
+    """
 
     def __init__(
         self,
@@ -25,6 +30,8 @@ class Session:
         *,
         threads: int = 0,
         optimize: bool = True,
+        simulate: bool = False,
+        keep_memory: bool = True,
         plugins: Sequence[str] = (),
     ) -> None:
         options = onnxruntime.SessionOptions()
@@ -32,6 +39,8 @@ class Session:
         options.intra_op_num_threads = threads
         # Idle threads that spin take cores from the other stages and from pre-processing.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        options.add_session_config_entry("session.disable_quant_qdq", str(int(simulate)))
+        options.enable_cpu_mem_arena = keep_memory
         if not optimize:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         source = model if isinstance(model, bytes) else str(model)

@@ -64,9 +64,11 @@ def _import(model: onnx.ModelProto) -> gs.Graph:
         )
     if max(len(model.graph.node), len(model.graph.initializer)) > limits.LAYERS:
         raise InputError(f"it has more than {limits.LAYERS:,} nodes.", "Compile it in parts.")
-    with gs.logger.G_LOGGER.verbosity(gs.logger.G_LOGGER.CRITICAL):
+    with gs.logger.G_LOGGER.suppress():  # it prints to stdout
         graph = gs.import_onnx(model)
-    graph.import_domains = [onnx.helper.make_opsetid(i.domain, i.version) for i in model.opset_import]
+    graph.import_domains = [
+        onnx.helper.make_opsetid(i.domain, i.version) for i in model.opset_import
+    ]
     return graph
 
 

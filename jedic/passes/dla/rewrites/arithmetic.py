@@ -32,7 +32,9 @@ def clip(new: Builder, node: gs.Node, dla: Dla) -> gs.Tensor | None:
     low, high = (far if v is None else v.item() for v, far in zip(given, (-np.inf, np.inf)))
     has_low, has_high = (abs(bound) < np.finfo(np.float16).max for bound in (low, high))
     if has_low and has_high and low < high:
-        unit = new.op("Clip", scale_and_shift(new, x, 1 / (high - low), low / (low - high)), 0.0, 1.0)
+        unit = new.op(
+            "Clip", scale_and_shift(new, x, 1 / (high - low), low / (low - high)), 0.0, 1.0
+        )
         return scale_and_shift(new, unit, high - low, low)
     if low == 0 and high >= np.finfo(x.dtype).max:
         return new.op("Relu", x)

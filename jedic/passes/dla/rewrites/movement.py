@@ -120,7 +120,9 @@ def _reorg(new: Builder, x: gs.Tensor, origins: Array, node: gs.Node, dla: Dla) 
     if (plan := _one_hot_kernel(view, origins.reshape(x.shape[1:]))) is None:
         return None
     wide = new.op("Reshape", _apart(new, x, is_view(producer(x))), [batch, *view])
-    y = new.op("Reshape", convolve(new, wide, plan[0], None, plan[1], 1, dla), [batch, *origins.shape])
+    y = new.op(
+        "Reshape", convolve(new, wide, plan[0], None, plan[1], 1, dla), [batch, *origins.shape]
+    )
     return _apart(new, y, any(map(is_view, node.outputs[0].outputs)))
 
 

@@ -82,7 +82,9 @@ def _cells_counted(node: gs.Node, window: Window) -> Array:
     if node.attrs.get("count_include_pad"):
         counted = window.pads if "auto_pad" in node.attrs else node.attrs.get("pads", counted)
     counts = []
-    for axis, (size, results) in enumerate(zip(node.inputs[0].shape[2:], node.outputs[0].shape[2:])):
+    for axis, (size, results) in enumerate(
+        zip(node.inputs[0].shape[2:], node.outputs[0].shape[2:])
+    ):
         starts = np.arange(results) * window.strides[axis] - window.before[axis]
         taps = starts[:, None] + np.arange(window.kernel[axis]) * window.dilations[axis]
         counts.append(((taps >= -counted[axis]) & (taps < size + counted[axis + 2])).sum(axis=1))

@@ -1,0 +1,124 @@
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, Optional
+
+from typer import Argument, Context, Option
+from typing_extensions import Annotated
+
+from jedic.cli import options
+from jedic.cli import output as terminal
+from jedic.cli.build import BackendOption, PluginOption
+from jedic.cli.options import Text, Texts
+from jedic.errors import InputError
+
+File = Optional[Path]
+
+
+def command(
+    context: Context,
+    model: Annotated[Text, Argument(metavar="MODEL", help="x.onnx, x.cfg or zoo:NAME.")] = None,
+    output: Annotated[
+        File, Option("--output", "-o", metavar="BUNDLE", help="Default: ./x.jedic.")
+    ] = None,
+    config: Annotated[
+        File,
+        Option("--config", "-c", metavar="JEDI.cfg", help="Compile what a JEDI file describes."),
+    ] = None,
+    split: options.Split = None,
+    target: options.Target = None,
+    precision: options.Precision = None,
+    weights: options.Weights = None,
+    input_shape: options.InputShape = None,
+    batch: options.Batch = None,
+    classes: options.Classes = None,
+    streams: Annotated[
+        Text, Option(metavar="N", help="Streams, for all stages or like 4:2.")
+    ] = None,
+    buffers: Annotated[Optional[int], Option(help="Batches that can be in flight.")] = None,
+    pin: options.Pin = None,
+    exact: options.Exact = False,
+    strict: Annotated[
+        bool, Option("--strict", help="Refuse to move any layer off the device that it was given.")
+    ] = False,
+    max_loadables: Annotated[
+        Optional[int], Option(help="Loadables to use on each DLA core, to leave room for others.")
+    ] = None,
+    max_latency: options.MaxLatency = None,
+    profile: options.Profile = None,
+    calibration: Annotated[
+        File, Option(help="For INT8: images (a folder or list), arrays, or a TensorRT cache.")
+    ] = None,
+    calibration_method: Annotated[Text, Option(help="mse, percentile, entropy or max.")] = None,
+    validation: Annotated[
+        File, Option(help="Images on which to check INT8. Default: a fifth of the calibration.")
+    ] = None,
+    annotations: Annotated[File, Option(help="Their labels, to check by AP or top-1.")] = None,
+    max_loss: Annotated[
+        Optional[float], Option(help="Lift layers to FP16 until INT8 loses no more than this.")
+    ] = None,
+    layer_precision: Annotated[
+        Texts, Option(metavar="LAYERS=P", help="Set layers' precision: 0-3=fp16. Repeatable.")
+    ] = None,
+    app: Annotated[Text, Option(help="Pre- and post-processing: a name, or module:Class.")] = None,
+    app_options: Annotated[
+        Texts, Option("--app-option", metavar="KEY=VALUE", help="An option of it. Repeatable.")
+    ] = None,
+    names: Annotated[File, Option(help="Class names, one on each line.")] = None,
+    backend: BackendOption = None,
+    plugins: PluginOption = None,
+    workspace: Annotated[Optional[int], Option(metavar="MIB", help="TensorRT's workspace.")] = None,
+    aux_streams: Annotated[
+        Text, Option(metavar="N", help="TensorRT's auxiliary streams, for all stages or each.")
+    ] = None,
+    dla_sram: Annotated[
+        Text, Option(metavar="KIB", help="DLA SRAM, for all stages or each.")
+    ] = None,
+    cuda_graphs: Annotated[bool, Option(help="Launch GPU stages as CUDA graphs.")] = True,
+    timing_cache: Annotated[File, Option(help="TensorRT's timing cache.")] = None,
+    verify: Annotated[
+        bool, Option(help="Compare the stages with the source model, and store a self-test.")
+    ] = True,
+    dump_passes: Annotated[
+        File, Option(metavar="DIR", help="Save the graph after each pass.")
+    ] = None,
+) -> None:
+    """Compile a model into a bundle of stages."""
+    from jedic.cli.summary import print_bundle
+
+    given = compile_options(context)
+    del given["model"], given["config"]
+    if (model is None) == (config is None):
+        raise InputError("give either a MODEL or -c JEDI.cfg.", "See: jedic compile --help")
+    with terminal.progress() as progress:
+        if config is not None:
+            from jedic.jedi import compile_config
+
+            _refuse_other_options(context)
+            bundles = compile_config(config, progress=progress)
+        else:
+            from jedic.compiler import compile
+
+            assert model is not None
+            bundles = [compile(model, progress=progress, **given)]
+    for bundle in bundles:
+        print_bundle(bundle, with_warnings=False)  # they have just been logged
+
+
+def compile_options(context: Context) -> dict[str, Any]:
+    """Return a command's parameters as keywords for `jedic.compile`."""
+    from jedic.apps import parse_options
+
+    given = {key: None if value == () else value for key, value in context.params.items()}
+    given["app_options"] = parse_options(given["app_options"] or ())
+    given["plugins"] = given["plugins"] or ()
+    return given
+
+
+def _refuse_other_options(context: Context) -> None:
+    for parameter in context.command.params:
+        source = context.get_parameter_source(parameter.name or "")
+        if parameter.name != "config" and source is not None and source.name == "COMMANDLINE":
+            raise InputError(
+                f"{parameter.opts[0]} does not go with -c.", "Put the setting in the JEDI file."
+            )

@@ -1,0 +1,132 @@
+"""The steps of a compilation that concern FP16 and INT8."""
+
+from __future__ import annotations
+
+import logging
+import os
+from pathlib import Path
+from typing import Sequence
+
+import onnx_graphsurgeon as gs
+
+from jedic.apps import open_application
+from jedic.compiler.frames import Frame, FrameReader
+from jedic.compiler.given_ranges import check_ranges_fit, given_ranges, model_mark
+from jedic.compiler.options import Options
+from jedic.compiler.quantizing import Quantizer
+from jedic.compiler.stages import int8_rules
+from jedic.errors import InputError, JedicError
+from jedic.ir import Graph
+from jedic.ir.nodes import PRECISION, STAGE, Array, layer_of
+from jedic.mapping import Assignment
+from jedic.models.darknet.tkdnn_layers import rename_ranges
+from jedic.passes.half import FP16_MAX, find_overflows
+from jedic.passes.int8.histograms import LEVELS
+from jedic.runtime.manifest import Lift, Manifest
+
+_OVERFLOW_FRAMES = 8
+
+_log = logging.getLogger(__name__)
+
+
+class Precision:
+    """Reads the calibration inputs at once, so that a bad one fails before any long work.
+
+    `imported` are the ranges that a Q/DQ model brought.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        manifest: Manifest,
+        options: Options,
+        imported: dict[str, float],
+        scratch: Path,
+    ) -> None:
+        self._options, self._report, self._imported = options, manifest.report, imported
+        self._mark = ""
+        self._cache_name = (
+            Path(options.calibration)
+            if isinstance(options.calibration, (str, os.PathLike))
+            else Path("(a dict)")
+        )
+        self._cached = given_ranges(options.calibration)
+        if self._cached is not None:
+            self._cached = rename_ranges(graph, self._cached, self._cache_name)
+        app = open_application(
+            manifest.metadata.get("application"),
+            manifest.inputs,
+            manifest.outputs,
+            app=options.app,
+            scoring=True,
+        )
+        self._reader = FrameReader(app, manifest.inputs, manifest.batch, scratch)
+        self._calibration: list[Frame] = []
+        self._validation: list[Frame] = []
+        if options.calibration is not None and self._cached is None:
+            self._calibration = self._reader.collect("--calibration", options.calibration)
+        if options.validation is not None:
+            self._validation = self._reader.collect("--validation", options.validation)
+
+    def check_cache(self, graph: Graph) -> None:
+        """Call this on the simplified graph, before it is rewritten for the DLA."""
+        self._mark = model_mark(graph)
+        if self._cached is not None:
+            check_ranges_fit(graph, self._mark, self._cached, self._cache_name)
+
+    def keep_overflows_in_fp32(
+        self, graph: Graph, stages: Sequence[Assignment], sample: dict[str, Array] | None
+    ) -> None:
+        """Judge by real frames where there are any, else by `sample`, else by the weights alone."""
+        nodes = [
+            node
+            for node in graph.nodes
+            if STAGE in node.attrs
+            and PRECISION not in node.attrs
+            and stages[node.attrs[STAGE]].precision != "fp32"
+            and not stages[node.attrs[STAGE]].on_cpu
+        ]
+        real = (self._calibration or self._validation)[:_OVERFLOW_FRAMES]
+        frames = [inputs for inputs, _ in self._reader.batches(real)] or (
+            [sample] if sample else []
+        )
+        try:
+            found = find_overflows(graph, nodes, frames if nodes else (), self._options.libraries)
+        except JedicError:  # a custom operator that ONNX Runtime lacks
+            found = find_overflows(graph, nodes, ())
+        for node, _, _ in found:
+            node.attrs[PRECISION] = "fp32"
+        if found:
+            _, name, size = max(found, key=lambda entry: entry[2])
+            layers = sorted({layer_of(node) or 0 for node, _, _ in found})
+            reason = f"would overflow FP16 ({name} reaches {size:.3g}; FP16 ends at {FP16_MAX:g})"
+            self._report.lifts.append(Lift(layers=layers, to="fp32", reason=reason))
+
+    def quantize(self, graph: Graph, stages: Sequence[Assignment]) -> dict[str, float]:
+        """Give the graph its scheme. Return the table to store as a calibration cache."""
+
+        def device_of(node: gs.Node) -> str | None:
+            return int8_rules(stages[node.attrs[STAGE]]) if STAGE in node.attrs else None
+
+        origin = "the model's own Q/DQ scales" if self._imported else "a calibration cache"
+        ranges = Quantizer(graph, device_of, self._reader, self._options, self._report).quantize(
+            {**(self._cached or {}), **self._imported},
+            origin,
+            self._calibration,
+            self._validation,
+            float_heads=not self._imported,  # whoever quantized the model has chosen
+        )
+        return {**ranges, self._mark: float(LEVELS)}
+
+
+def check_int8_options(options: Options, stages: Sequence[Assignment], *, has_scales: bool) -> None:
+    if options.max_loss is not None and not options.max_loss >= 0:
+        raise InputError(f"--max-loss cannot be {options.max_loss}.", "Give 0 or more, like 0.01.")
+    if any(stage.precision == "int8" for stage in stages):
+        if options.calibration is None and not has_scales:
+            raise InputError(
+                "INT8 needs to know the range of each tensor.",
+                "Add --calibration with a folder of images, or a TensorRT calibration cache.",
+            )
+    elif any(x is not None for x in (options.calibration, options.validation, options.max_loss)):
+        _log.warning("no stage is INT8, so nothing is quantized. For that, add: --precision int8")

@@ -1,0 +1,83 @@
+"""Divide a stage that is already written, when TensorRT's parser refuses some of its nodes."""
+
+from __future__ import annotations
+
+import logging
+from typing import Mapping, Sequence
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from jedic.compiler.checking import record_self_test, run_stages
+from jedic.compiler.stages import assignment_of, describe_stages, write_stage
+from jedic.errors import JedicError
+from jedic.ir.nodes import layer_of
+from jedic.models import load
+from jedic.passes.phases import into_phases
+from jedic.passes.placement import as_stages, kind_of_stage, write_placement
+from jedic.passes.splitting import split_stages
+from jedic.runtime.draft import Draft
+from jedic.runtime.manifest import Manifest, Move
+from jedic.wording import layer_ranges
+
+_log = logging.getLogger(__name__)
+
+
+def move_to_cpu(
+    draft: Draft, manifest: Manifest, index: int, reasons: Mapping[str, str], plugins: Sequence[str]
+) -> None:
+    """Run the nodes that `reasons` names in cpu stages, and update the draft and its manifest."""
+    old = manifest.stages[index]
+    graph, parent = load(draft.folder / old.onnx), assignment_of(old)
+    refused = _with_readers_of_constants(graph.nodes, reasons)
+    nodes = [node for node in graph.nodes if layer_of(node) is not None]
+    if not any(node.name in refused for node in nodes):
+        raise JedicError(
+            f"TensorRT's parser refuses stage {index}: {next(iter(reasons.values()), 'no reason')}",
+            "Try another --precision, or put the stage on the cpu.",
+        )
+    kinds = {node.name: "cpu" if node.name in refused else kind_of_stage(parent) for node in nodes}
+    assignments = write_placement(as_stages(parent, into_phases(nodes, kinds)))
+
+    for name in (old.onnx, old.reference, *(plan.file for plan in old.plans.values())):
+        if name is not None:
+            (draft.folder / name).unlink(missing_ok=True)
+    graphs = split_stages(graph, len(assignments))
+    stages = describe_stages(graphs, assignments)
+    stages[0].layers = old.layers[0], stages[0].layers[1]
+    stages[-1].layers = stages[-1].layers[0], old.layers[1]
+    for part, (stage, part_graph) in enumerate(zip(stages, graphs)):
+        stage.onnx = f"{old.onnx[: -len('.onnx')]}-{part}.onnx" if part else old.onnx
+        write_stage(draft, stage, part_graph)
+    manifest.stages[index : index + 1] = stages
+    for stage in (stage for stage in stages if "cpu" in stage.devices):
+        for tensor in (*stage.inputs, *stage.outputs):
+            manifest.boundaries.pop(tensor.name, None)
+
+    by_reason: dict[str, list[int]] = {}
+    for node in (node for node in nodes if node.name in refused):
+        reason = f"TensorRT's parser refuses {node.op}: {refused[node.name]}"
+        by_reason.setdefault(reason, []).append(layer_of(node) or 0)
+    for reason, layers in by_reason.items():
+        manifest.report.moves.append(Move(layers=sorted(set(layers)), to="cpu", reason=reason))
+        _log.warning(
+            "%s: falling back to ONNX Runtime on the CPU. %s", layer_ranges(layers), reason
+        )
+
+    if (test := manifest.self_test) is not None:
+        with np.load(draft.folder / test.file) as arrays:
+            inputs = {t.name: arrays[str(test.tensors.index(t.name))] for t in manifest.inputs}
+        tensors = run_stages(draft, manifest, inputs, plugins, quantized=True)
+        record_self_test(draft, manifest, tensors)
+
+
+def _with_readers_of_constants(
+    nodes: Sequence[gs.Node], reasons: Mapping[str, str]
+) -> dict[str, str]:
+    """A constant node goes wherever its readers go, so to move it is to move them."""
+    refused = dict(reasons)
+    for node in nodes:
+        if node.name in refused and layer_of(node) is None:
+            readers = (reader for tensor in node.outputs for reader in tensor.outputs)
+            refused.update({reader.name: refused[node.name] for reader in readers})
+    return refused

@@ -1,0 +1,144 @@
+"""Write stage graphs into a bundle, and describe them for its manifest."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, Sequence, cast
+
+import msgspec
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from jedic.errors import InputError
+from jedic.ir import Graph
+from jedic.ir.layers import layer_span
+from jedic.ir.names import all_tensors
+from jedic.ir.nodes import PRECISION, layer_of, producer
+from jedic.ir.work import macs
+from jedic.mapping import Assignment
+from jedic.passes.dla.loadables import loadables
+from jedic.passes.int8.qdq import WEIGHTS_ON_GRID, insert_qdq
+from jedic.passes.int8.scheme import RANGES, DeviceOf, int8_device, is_weighted, quantized_reads
+from jedic.runtime.draft import Draft
+from jedic.runtime.manifest import Stage, TensorSpec
+
+
+def tensor_spec(tensor: gs.Tensor) -> TensorSpec:
+    shape = tensor.shape and [size if isinstance(size, int) else None for size in tensor.shape]
+    known = tensor.dtype is not None and tensor.type == "tensor_type"
+    dtype = np.dtype(tensor.dtype).name if known and not isinstance(tensor.dtype, int) else None
+    try:
+        return msgspec.convert({"name": tensor.name, "dtype": dtype, "shape": shape}, TensorSpec)
+    except msgspec.ValidationError:
+        raise InputError(
+            f"{tensor.name!r} is not a tensor of numbers of a known type, so it cannot enter or "
+            "leave a stage.",
+            "Cut elsewhere, or take it out of the model's inputs and outputs.",
+        ) from None
+
+
+def assignment_of(stage: Stage) -> Assignment:
+    return Assignment(
+        tuple(stage.devices),
+        stage.precision,
+        stage.streams,
+        stage.aux_streams,
+        stage.dla_sram,
+        stage.cuda_graph,
+    )
+
+
+def int8_rules(assignment: Assignment) -> str | None:
+    """Return whose rules quantize a stage: the "dla"'s, the "gpu"'s, or None if it is not INT8."""
+    if assignment.precision != "int8":
+        return None
+    return "dla" if assignment.on_dla else "gpu"
+
+
+def _device_of(assignment: Assignment) -> DeviceOf:
+    return lambda node: int8_rules(assignment)
+
+
+def describe_stages(
+    graphs: Sequence[Graph], assignments: Sequence[Assignment], cut_layers: Sequence[int] = ()
+) -> list[Stage]:
+    """Layers without nodes, such as darknet's heads, are counted to a neighbouring stage."""
+    stages = [_describe(index, *pair) for index, pair in enumerate(zip(graphs, assignments))]
+    stages[0].layers = 0, stages[0].layers[1]
+    stages[-1].layers = stages[-1].layers[0], max(len(graphs[-1].layers) - 1, 0)
+    for stage, following in zip(stages, stages[1:]):
+        last, first = stage.layers[1], following.layers[0]
+        if last < first:
+            end = next((cut for cut in cut_layers if last <= cut < first), first - 1)
+            stage.layers, following.layers = (stage.layers[0], end), (end + 1, following.layers[1])
+    return stages
+
+
+def _describe(index: int, graph: Graph, assignment: Assignment) -> Stage:
+    device_of = _device_of(assignment)
+    computing = [node for node in graph.nodes if layer_of(node) is not None]
+    return Stage(
+        devices=cast(Any, list(assignment.devices)),
+        precision=cast(Any, assignment.precision),
+        streams=assignment.streams,
+        aux_streams=assignment.aux_streams,
+        dla_sram=assignment.dla_sram,
+        cuda_graph=assignment.cuda_graph,
+        layers=layer_span(computing),
+        macs=sum(map(macs, computing)),
+        int8_macs=sum(macs(n) for n in computing if is_weighted(n) and int8_device(n, device_of)),
+        loadables=len(loadables(computing)) if assignment.on_dla else 0,
+        inputs=[tensor_spec(tensor) for tensor in graph.inputs],
+        outputs=[tensor_spec(tensor) for tensor in graph.outputs],
+        onnx=f"stages/{index}.onnx",
+    )
+
+
+def write_stage(draft: Draft, stage: Stage, graph: Graph) -> None:
+    """Save a stage's float graph, and for an INT8 stage also the one that simulates it."""
+    own = {tensor.name for tensor in all_tensors(graph.gs)}
+    ranges = {n: value for n, value in graph.metadata.get(RANGES, {}).items() if n in own}
+    # Nothing else may be in the file: a plan is rebuilt whenever its stage's bytes change.
+    on_grid = {WEIGHTS_ON_GRID: True} if graph.metadata.get(WEIGHTS_ON_GRID) else {}
+    graph.metadata = {RANGES: ranges, **on_grid} if ranges else {}
+    graph.properties = {}
+    graph.save(draft.file(stage.onnx))
+    if stage.precision == "int8":
+        simulated = graph.copy()
+        insert_qdq(simulated, _device_of(assignment_of(stage)))
+        stage.reference = stage.onnx[: -len(".onnx")] + ".int8.onnx"
+        simulated.save(draft.file(stage.reference))
+
+
+def boundary_types(
+    graphs: Sequence[Graph], assignments: Sequence[Assignment], model_edges: Sequence[str]
+) -> dict[str, Literal["float16", "int8"]]:
+    """Return the narrowest type in which each tensor between stages loses nothing more."""
+    votes: dict[str, set[str]] = {}
+    from_dla: set[str] = set()  # already INT8 when they are written
+    for graph, assignment in zip(graphs, assignments):
+        device_of, ranges = _device_of(assignment), graph.metadata.get(RANGES, {})
+        in_int8 = {(node.name, t.name) for node, t in quantized_reads(graph, device_of)}
+        for tensor in (*graph.inputs, *graph.outputs):
+            writer = producer(tensor)
+            users = list(tensor.outputs) if writer is None else [writer]
+            if writer is not None and int8_device(writer, device_of) == "dla":
+                from_dla.add(tensor.name)
+            lossless = (
+                writer is not None
+                or tensor.name in from_dla
+                or all((node.name, tensor.name) in in_int8 for node in users)
+            )
+            wide = any(node.attrs.get(PRECISION) == "fp32" for node in users)
+            if wide or assignment.precision == "fp32" or "cpu" in assignment.devices:
+                vote = "float32"
+            elif int8_rules(assignment) and tensor.name in ranges and lossless:
+                vote = "int8"
+            else:
+                vote = "float16"
+            if tensor.dtype == np.float32 and tensor.name not in model_edges:
+                votes.setdefault(tensor.name, set()).add(vote)
+    return {
+        name: "int8" if cast_votes == {"int8"} else "float16"
+        for name, cast_votes in votes.items()
+        if "float32" not in cast_votes
+    }

@@ -1,0 +1,57 @@
+"""See a graph's inner tensors as it runs, without holding them all at once."""
+
+from __future__ import annotations
+
+from typing import Collection, Iterator, Mapping, Sequence
+
+import onnx_graphsurgeon as gs
+
+from jedic.ir import order
+from jedic.ir.evaluate import open_session
+from jedic.ir.graph import Graph
+from jedic.ir.nodes import Array, elements, is_static, reads, writes
+
+_PIECE_ELEMENTS = 2**25
+
+
+class Observer:
+    """Runs the graph in pieces: a rewritten YOLOv4 writes gigabytes for one frame."""
+
+    def __init__(self, graph: Graph, watched: Collection[str], plugins: Sequence[str] = ()) -> None:
+        self._watched = set(watched)
+        wanted = [t for node in graph.nodes for t in writes(node) if t.name in self._watched]
+        pieces = _pieces(order.needed(graph.nodes, wanted), self._watched)
+        self._steps = []
+        later: set[str] = set()  # tensors that the following pieces read
+        for nodes in reversed(pieces):
+            made = {t.name: t for node in nodes for t in writes(node)}
+            inputs = {t.name: t for node in nodes for t in reads(node) if t.name not in made}
+            outputs = [t for name, t in made.items() if name in later or name in self._watched]
+            session = open_session(
+                nodes, [*inputs.values()], outputs, graph.opsets, keep_memory=False, plugins=plugins
+            )
+            self._steps.insert(0, (session, later))
+            later = (later - made.keys()) | inputs.keys()
+
+    def run(self, inputs: Mapping[str, Array]) -> Iterator[tuple[str, Array]]:
+        """Yield each watched tensor's name and value."""
+        yield from ((name, array) for name, array in inputs.items() if name in self._watched)
+        values = dict(inputs)
+        for session, needed_later in self._steps:
+            results = session.run(values)
+            yield from ((name, array) for name, array in results.items() if name in self._watched)
+            values = {n: array for n, array in {**values, **results}.items() if n in needed_later}
+            del results
+
+
+def _pieces(nodes: Sequence[gs.Node], watched: Collection[str]) -> list[list[gs.Node]]:
+    pieces: list[list[gs.Node]] = []
+    size, divisible = _PIECE_ELEMENTS, True
+    for node in nodes:
+        if size >= _PIECE_ELEMENTS and divisible:
+            pieces.append([])
+            size = 0
+        pieces[-1].append(node)
+        size += sum(elements(tensor) for tensor in writes(node) if tensor.name in watched)
+        divisible = divisible and all(map(is_static, writes(node)))
+    return pieces

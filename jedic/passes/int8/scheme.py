@@ -1,0 +1,204 @@
+"""Decide which layers run in INT8 and which tensors they read quantized.
+
+The GPU quantizes only what enters a convolution or matrix product. The DLA holds every tensor in
+INT8, and needs some of them to share a scale.
+"""
+
+from __future__ import annotations
+
+from typing import Callable, Collection, Mapping, NamedTuple, Optional
+
+import onnx_graphsurgeon as gs
+
+from jedic.ir import Graph
+from jedic.ir.nodes import (
+    PRECISION,
+    STAGE,
+    is_float,
+    is_op,
+    is_static,
+    layer_of,
+    producer,
+    reads,
+    writes,
+)
+from jedic.passes.groups import Groups
+
+# For a node of an INT8 stage, "dla" or "gpu" (which a CPU stage imitates); otherwise None.
+DeviceOf = Callable[[gs.Node], Optional[str]]
+
+RANGES = "int8_ranges"  # the key under which a graph's metadata holds its scheme's ranges
+
+# Operators whose results are some of their inputs' values.
+MOVES_VALUES = (
+    "Concat", "DepthToSpace", "Flatten", "Identity", "MaxPool", "Pad", "Reshape", "Resize", "Slice",
+    "SpaceToDepth", "Split", "Squeeze", "Transpose", "Unsqueeze",
+)  # fmt: skip
+_MIXED_RATIO = 32  # the smaller of two joined tensors would be left with two bits
+
+
+class Scheme(NamedTuple):
+    ranges: dict[str, float]  # of every tensor that is quantized, or that an INT8 DLA layer has
+    lifted: dict[str, str]  # why a node of an INT8 stage stays in FP16, by its name
+
+
+def is_weighted(node: gs.Node) -> bool:
+    """Tell whether a node multiplies its first input by constant weights."""
+    return (
+        is_op(node, "Conv", "ConvTranspose", "Gemm", "MatMul")
+        and isinstance(node.inputs[0], gs.Variable)
+        and isinstance(node.inputs[1], gs.Constant)
+        and is_float(node.inputs[1])
+        and len(node.inputs[1].shape) >= 2
+    )
+
+
+def int8_device(node: gs.Node, device_of: DeviceOf) -> str | None:
+    return device_of(node) if node.attrs.get(PRECISION, "int8") == "int8" else None
+
+
+def quantized_reads(graph: Graph, device_of: DeviceOf) -> list[tuple[gs.Node, gs.Variable]]:
+    """Return each node that reads a tensor in INT8, with that tensor."""
+    pairs = []
+    for node in graph.nodes:
+        device = int8_device(node, device_of)
+        for tensor in filter(is_float, reads(node)):
+            source = producer(tensor)
+            if source is not None and layer_of(source) is None:
+                continue
+            from_dla = source is not None and int8_device(source, device_of) == "dla"
+            if device == "dla" or from_dla:
+                quantized = not (device == "dla" and _is_fused(graph, source, node))
+            elif is_weighted(node):
+                quantized = device is not None and tensor is node.inputs[0]
+            else:
+                quantized = device is not None and tensor is _skip_input(graph, node, device_of)
+            if quantized:
+                pairs.append((node, tensor))
+    return pairs
+
+
+def _is_fused(graph: Graph, source: gs.Node | None, node: gs.Node) -> bool:
+    """The DLA applies a ReLU as it writes a result, so the tensor between them never exists."""
+    writers = ("Add", "BatchNormalization", "Conv", "ConvTranspose", "Gemm")
+    return (
+        is_op(node, "Relu", "Clip") and is_op(source, *writers) and _feeds_only(graph, source, node)
+    )
+
+
+def _feeds_only(graph: Graph, source: gs.Node | None, node: gs.Node) -> bool:
+    return (
+        source is not None
+        and graph.sole_reader(source.outputs[0]) is node
+        and all(source.attrs.get(tag) == node.attrs.get(tag) for tag in (STAGE, PRECISION))
+    )
+
+
+def _skip_input(graph: Graph, node: gs.Node, device_of: DeviceOf) -> gs.Tensor | None:
+    """TensorRT fuses a residual Add into the convolution before it if the other input is INT8."""
+    if not is_op(node, "Add") or len(reads(node)) != 2:
+        return None
+    for main, skip in (node.inputs, node.inputs[::-1]):
+        source = producer(main)
+        if is_op(source, "Conv") and _feeds_only(graph, source, node) and main.shape == skip.shape:
+            return skip
+    return None
+
+
+def tensors_to_calibrate(graph: Graph, device_of: DeviceOf) -> list[gs.Variable]:
+    """Return every tensor whose range `choose_scheme` may ask for."""
+    found = {tensor.name: tensor for _, tensor in quantized_reads(graph, device_of)}
+    for node in graph.nodes:
+        if device_of(node) == "dla" or (device_of(node) and is_op(node, "Concat")):
+            found.update({t.name: t for t in (*reads(node), *writes(node)) if is_float(t)})
+    return [tensor for tensor in found.values() if is_static(tensor)]
+
+
+def choose_scheme(
+    graph: Graph,
+    device_of: DeviceOf,
+    ranges: Mapping[str, float],
+    harmful_layers: Collection[int] = (),
+    *,
+    float_heads: bool = True,
+) -> Scheme:
+    """Decide, without changing the graph. A user's own choice for a layer overrules the defaults."""
+    lifted = {}
+    heads = _heads(graph) if float_heads else set()
+    mixed = _mixed_range_nodes(graph, ranges)
+    for node in graph.nodes:
+        if not device_of(node) or PRECISION in node.attrs:
+            continue
+        if node.name in heads:
+            lifted[node.name] = "output head"
+        elif node.name in mixed:
+            lifted[node.name] = "mixes very different ranges"
+        elif layer_of(node) in harmful_layers:
+            lifted[node.name] = "lifted to meet the accuracy budget"
+
+    def device(node: gs.Node) -> str | None:
+        return None if node.name in lifted else int8_device(node, device_of)
+
+    for node in graph.nodes:
+        needs = [node.inputs[0]] if is_weighted(node) else []
+        if device(node) == "dla":
+            needs = [*reads(node), *writes(node)]
+        if device(node) and not all(ranges.get(tensor.name) for tensor in needs):
+            lifted[node.name] = "no range is known for it"
+
+    used = [tensor for _, tensor in quantized_reads(graph, device)]
+    on_dla = [node for node in graph.nodes if device(node) == "dla"]
+    used += [tensor for node in on_dla for tensor in (*reads(node), *writes(node))]
+    own = {tensor.name: ranges[tensor.name] for tensor in used if ranges.get(tensor.name)}
+    return Scheme(_shared(own, on_dla), lifted)
+
+
+def _heads(graph: Graph) -> set[str]:
+    """Return the last weighted node before each output, and everything after it."""
+    found = set()
+    outward = {tensor.name for tensor in graph.outputs}
+    for node in reversed(graph.nodes):
+        if any(tensor.name in outward for tensor in node.outputs):
+            found.add(node.name)
+            # A residual path bypasses the weights; following it would take in the whole trunk.
+            sources = [tensor for tensor in reads(node) if node.op != "Add" or _private(tensor)]
+            outward.update(() if is_weighted(node) else (tensor.name for tensor in sources))
+    return found
+
+
+def _private(tensor: gs.Tensor) -> bool:
+    return not any(map(is_weighted, tensor.outputs))
+
+
+def _mixed_range_nodes(graph: Graph, ranges: Mapping[str, float]) -> set[str]:
+    """Return each Concat of tensors such as boxes and scores, and the nodes that read the mix."""
+    found, mixes = set(), set()
+    for node in graph.nodes:
+        parts = [ranges[t.name] for t in reads(node) if ranges.get(t.name)] or [1.0]
+        joins = is_op(node, "Concat") and max(parts) > _MIXED_RATIO * min(parts)
+        if joins or any(tensor.name in mixes for tensor in reads(node)):
+            found.add(node.name)
+            if is_op(node, *MOVES_VALUES):
+                mixes.update(tensor.name for tensor in writes(node))
+    return found
+
+
+def _shared(ranges: dict[str, float], on_dla: Collection[gs.Node]) -> dict[str, float]:
+    """Give tensors that must share a scale on the DLA the largest of their ranges."""
+    groups = Groups()
+    for node in on_dla:
+        if is_op(node, "AveragePool", *MOVES_VALUES):
+            groups.merge(*(tensor.name for tensor in (*reads(node), *writes(node))))
+        elif is_op(node, "Add", "Max", "Sub", "Sum"):
+            groups.merge(*(tensor.name for tensor in reads(node)))
+    largest: dict[str, float] = {}
+    for name, value in ranges.items():
+        largest[groups.find(name)] = max(value, largest.get(groups.find(name), 0))
+    return {name: largest[groups.find(name)] for name in ranges}
+
+
+def apply_scheme(graph: Graph, scheme: Scheme) -> None:
+    for node in graph.nodes:
+        if node.name in scheme.lifted:
+            node.attrs[PRECISION] = "fp16"
+    graph.metadata[RANGES] = scheme.ranges

@@ -1,0 +1,37 @@
+"""Numbers and lists as they appear in messages."""
+
+from __future__ import annotations
+
+from itertools import groupby
+from typing import Iterable, Sequence
+
+from jedic.errors import listed
+
+
+def amount(count: float) -> str:
+    """Return a count to three digits, like "30.1G"."""
+    return _scaled(count, ("", "k", "M", "G", "T"))
+
+
+def size(count: float) -> str:
+    """Return a number of bytes to three digits, like "1.38 MB"."""
+    return _scaled(count, (" B", " kB", " MB", " GB", " TB"))
+
+
+def _scaled(value: float, units: Sequence[str]) -> str:
+    for unit in units[:-1]:
+        if value < 999.5:
+            return f"{value:.3g}{unit}"
+        value /= 1000
+    return f"{value:.3g}{units[-1]}"
+
+
+def layer_ranges(layers: Iterable[int], most: int = 12) -> str:
+    """Return layer numbers in brief, like "layers 0-3, 7"."""
+    numbers = sorted(set(layers))
+    runs = (
+        [number for _, number in run]
+        for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    )
+    words = (str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
+    return f"layer{'s' if len(numbers) > 1 else ''} {listed(words, most)}"
