@@ -16,7 +16,8 @@ _SUM_FLOOR = 1e-4  # darknet adds this to each sum that it divides by
 def activate(site: Site, x: Tensor, default: str = "linear") -> Tensor:
     """Apply the activation that a section names."""
     name = site.section.word("activation", default, _ACTIVATIONS)
-    if name != "linear" and any(x is node.outputs[0] for node in site.new.nodes):
+    stated = name != "linear" and "activation" in site.section  # only then does tkDNN count it
+    if stated and any(x is node.outputs[0] for node in site.new.nodes):
         x.name = before_activation(site.index)
     return _ACTIVATIONS[name](site.new, x)
 

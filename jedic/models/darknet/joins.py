@@ -22,9 +22,9 @@ def route(site: Site) -> Tensor:
     groups, group = section.integer("groups", 1), section.integer("group_id", 0, lowest=0)
     if group >= groups:
         raise section.fault(f"must be below groups={groups}.", "It counts from 0.", key="group_id")
-    parts = []
+    parts: list[Tensor] = []
     for source in map(site.image, sources) if len(sources) > 1 else sources:
-        if parts and source.shape[2:] != parts[0].shape[2:]:
+        if parts and _size(source) != _size(parts[0]):
             raise site.misfit("their heights and widths differ", parts[0], source)
         share, rest = divmod(source.shape[1], groups)
         if rest:
@@ -39,7 +39,7 @@ def shortcut(site: Site) -> Tensor:
     factors = _shortcut_weights(site, 1 + len(sources), x.shape[1])
     terms = [x]
     for source in sources:
-        if source.shape[2:] != x.shape[2:] and (factors is not None or len(sources) > 1):
+        if _size(source) != _size(x) and (factors is not None or len(sources) > 1):
             raise site.misfit("their heights and widths differ", x, source)
         source = site.channels(source, 0, min(x.shape[1], source.shape[1]))
         terms.append(_resample(site, source, x))
@@ -73,7 +73,7 @@ def _resample(site: Site, source: Tensor, x: Tensor) -> Tensor:
 
     It reads a larger source at a stride, and adds a smaller one at a stride.
     """
-    new, have, want = site.new, source.shape[2:], x.shape[2:]
+    new, have, want = site.new, _size(source), _size(x)
     if have == want:
         return source
     down, up = have[1] // want[1], want[1] // have[1]
@@ -100,7 +100,7 @@ def _add_onto(site: Site, total: Tensor, term: Tensor) -> Tensor:
 
 def sam(site: Site) -> Tensor:
     x, source = site.image(), _sole_source(site)
-    if x.shape != source.shape:
+    if list(x.shape) != list(source.shape):
         raise site.misfit("their shapes differ", x, source)
     return activate(site, site.new.op("Mul", source, x))
 
@@ -109,7 +109,8 @@ def scale_channels(site: Site) -> Tensor:
     """The previous layer holds a factor for each channel or, with scale_wh, for each position."""
     factors, source = site.image(), _sole_source(site)
     by_position = site.section.flag("scale_wh")
-    if factors.shape[1:] != ([1, *source.shape[2:]] if by_position else [source.shape[1], 1, 1]):
+    needed = [1, *_size(source)] if by_position else [source.shape[1], 1, 1]
+    if list(factors.shape[1:]) != needed:
         each = "position" if by_position else "channel"
         raise site.misfit(f"the first must be one factor for each {each}", factors, source)
     return activate(site, site.new.op("Mul", source, factors))
@@ -120,3 +121,7 @@ def _sole_source(site: Site) -> Tensor:
     if others:
         raise site.section.fault("must name one layer.", "Correct that line.", key="from")
     return site.image(first)
+
+
+def _size(tensor: Tensor) -> list[int]:
+    return list(tensor.shape[2:])  # a constant's shape is a tuple

@@ -83,6 +83,8 @@ def _seed_convolution(rng: np.random.Generator, conv: Node, typical: Array) -> A
         centre += 0.9  # mostly on the straight part, where errors do not grow from layer to layer
     if _is_residual(conv if norm is None else norm):
         spread, centre = spread / 2, centre / 2
+    if any(is_op(reader, "Slice") for reader in readers):
+        spread /= 4  # a deformable layer's offsets, which magnify any error in them
 
     if norm is None:
         weights *= spread[:, None, None, None]
@@ -90,7 +92,8 @@ def _seed_convolution(rng: np.random.Generator, conv: Node, typical: Array) -> A
     else:
         for tensor, values in zip(norm.inputs[1:], (spread, centre, mean, np.ones_like(mean))):
             tensor.values = values
-    return centre[:, None] + spread[:, None] * _draw_normal(rng, filters)
+    results: Array = centre[:, None] + spread[:, None] * _draw_normal(rng, filters)
+    return results
 
 
 def _is_residual(node: Node) -> bool:
