@@ -26,7 +26,7 @@ def tour(folder: Path, progress: Progress) -> Iterator[str | Bundle]:
     write_dataset(calibration, _CALIBRATION_PICTURES, seed=1)
 
     split = f"{first}:gpu@layer120"
-    yield f"== YOLOv4, with seeded weights: jedic compile zoo:yolov4 --split {split}"
+    yield f"== Seeded weights: jedic compile zoo:yolov4 --split {split}"
     yolov4 = compile("zoo:yolov4", split=split, output=folder / "yolov4.jedic", progress=progress)
     yield yolov4
     yield _verified(yolov4)
@@ -40,7 +40,7 @@ def tour(folder: Path, progress: Progress) -> Iterator[str | Bundle]:
     split, scores = f"{first}:gpu@layer7", []
     for precision in ("fp16", "int8"):
         yield ""
-        yield f"== A trained detector: jedic compile zoo:shapes --split {split} --precision {precision}"
+        yield f"== Trained: jedic compile zoo:shapes --split {split} --precision {precision}"
         shapes = compile(
             "zoo:shapes",
             split=split,

@@ -36,6 +36,10 @@ class Model:
         """Each output's shape, with 0 for a size that depends on the data."""
         return [tuple(size or 0 for size in tensor.shape or ()) for tensor in self.outputs]
 
+    @property
+    def shapes_by_name(self) -> dict[str, tuple[int, ...]]:
+        return {tensor.name: shape for tensor, shape in zip(self.outputs, self.shapes)}
+
     def describe(self) -> str:
         inputs, outputs = (
             listed(f"{tensor.name} {list(tensor.shape or ())}" for tensor in tensors)

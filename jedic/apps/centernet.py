@@ -28,11 +28,11 @@ class CenterNet(Detector):
 
     @classmethod
     def recognises(cls, model: Model) -> bool:
-        return {tensor.name for tensor in model.outputs} == {"hm", "hm_max", "wh", "reg"}
+        return model.shapes_by_name.keys() == {"hm", "hm_max", "wh", "reg"}
 
     def setup(self) -> None:
         super().setup()
-        shapes = dict(zip((tensor.name for tensor in self.model.outputs), self.model.shapes))
+        shapes = self.model.shapes_by_name
         heat = shapes.get("hm", ())
         if len(heat) != 4 or any(shapes.get(n) != (heat[0], 2, *heat[2:]) for n in ("wh", "reg")):
             raise self.mismatch("outputs named hm, wh and reg, on one grid")

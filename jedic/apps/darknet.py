@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from jedic.apps.application import Model, Tensors
-from jedic.apps.detector import Detector, joined, logit, sigmoid, softmax
+from jedic.apps.detector import NOTHING, Detector, joined, logit, sigmoid, softmax
 from jedic.apps.images import Image
 from jedic.apps.preprocessing import Placement
 from jedic.apps.results import Detections
@@ -44,7 +44,7 @@ class Head(msgspec.Struct, kw_only=True):
         if self.type == "detection":
             return math.prod(shape[1:]) == self.side**2 * (self.classes + self.num * 5)
         channels = len(self.anchors) * (self.objectness + 1 + self.classes)
-        return len(shape) == 4 and shape[1] == channels
+        return len(shape) == 4 and shape[1] == channels and 0 not in shape
 
 
 class Yolo(Detector):
@@ -61,8 +61,7 @@ class Yolo(Detector):
     @classmethod
     def recognises(cls, model: Model) -> bool:
         heads = model.facts.get("darknet", {}).get("heads")
-        names = {tensor.name for tensor in model.outputs}
-        return bool(heads) and all(head.get("output") in names for head in heads)
+        return bool(heads) and all(head.get("output") in model.shapes_by_name for head in heads)
 
     @classmethod
     def defaults_for(cls, model: Model) -> dict[str, Any]:
@@ -74,6 +73,11 @@ class Yolo(Detector):
         self.require("nms_beta", 0, 100)
         self._heads = self.find_heads()
         self.classes = max(head.classes for head in self._heads)
+        self._priors = {
+            head.output: self._priors_of(head, *self.model.shapes_by_name[head.output][2:4])
+            for head in self._heads
+            if head.type != "detection"
+        }
         last = self._heads[-1]  # darknet asks the last head
         as_cfg = {"greedynms": _GREEDY_BETA, "diounms": last.beta_nms}.get(last.nms_kind)
         betas = {"cfg": as_cfg, "iou": None, "diou": self.options["nms_beta"]}
@@ -86,7 +90,7 @@ class Yolo(Detector):
             )
         except msgspec.ValidationError:
             heads = []
-        shapes = dict(zip((tensor.name for tensor in self.model.outputs), self.model.shapes))
+        shapes = self.model.shapes_by_name
         if not heads or not all(head.fits(shapes.get(head.output, ())) for head in heads):
             raise self.mismatch(
                 "the heads of a darknet cfg (for other YOLO models there are "
@@ -108,30 +112,34 @@ class Yolo(Detector):
     def decode_head(self, head: Head, raw: Array) -> Detections:
         if head.type == "detection":
             return self._decode_grid(head, raw.ravel().astype(np.float32))
-        rows, columns = raw.shape[1:]
-        raw = raw.reshape(len(head.anchors), -1, rows * columns)
+        raw = raw.reshape(len(head.anchors), head.objectness + 1 + head.classes, -1)
         # No score is above its objectness, so nearly all cells go before any arithmetic.
         floor = self.threshold if head.new_coords else logit(self.threshold)
-        anchor, cell = np.nonzero(raw[:, head.objectness] > floor)
+        anchor, cell = (raw[:, head.objectness] > floor).nonzero()
+        if not len(cell):
+            return NOTHING
         raw = raw[anchor, :, cell].astype(np.float32, copy=False)
 
         active = raw if head.new_coords else sigmoid(raw)
         certainty, classes = active[:, head.objectness, None], active[:, head.objectness + 1 :]
-        offsets, log_sizes = active[:, 0:2], raw[:, 2:4]
+        offsets, sizes = active[:, 0:2], raw[:, 2:4]
         if head.type == "Gaussian_yolo":  # each coordinate is followed by its uncertainty
-            offsets, log_sizes = active[:, 0:4:2], raw[:, 4:8:2]
+            offsets, sizes = active[:, 0:4:2], raw[:, 4:8:2]
             certainty = certainty * (1 - active[:, 1:8:2].mean(axis=1, keepdims=True))
-        stride = np.array([self.layout.width / columns, self.layout.height / rows], np.float32)
-        anchors = np.array(head.anchors, np.float32)[anchor]
         if head.type == "region":
-            anchors *= stride
             classes = raw[:, head.objectness + 1 :]
             classes = softmax(classes) if head.softmax else classes
 
-        spread = head.scale_x_y
-        centres = (_column_and_row(cell, columns) + offsets * spread - (spread - 1) / 2) * stride
-        sizes = anchors * (4 * np.square(log_sizes) if head.new_coords else np.exp(log_sizes))
-        return self.candidates(centres, sizes, certainty * classes)
+        origins, reach, anchors = self._priors[head.output]
+        sizes = anchors[anchor] * (4 * np.square(sizes) if head.new_coords else np.exp(sizes))
+        return self.candidates(origins[cell] + offsets * reach, sizes, certainty * classes)
+
+    def _priors_of(self, head: Head, rows: int, columns: int) -> tuple[Array, Array, Array]:
+        """Return each cell's centre at offset 0, how far offset 1 moves it, and the anchors."""
+        stride = np.array([self.layout.width / columns, self.layout.height / rows], np.float32)
+        origins = _column_and_row(np.arange(rows * columns), columns) - (head.scale_x_y - 1) / 2
+        anchors = np.array(head.anchors, np.float32) * (stride if head.type == "region" else 1)
+        return origins * stride, head.scale_x_y * stride, anchors
 
     def _decode_grid(self, head: Head, raw: Array) -> Detections:
         """YOLOv1 lists every cell's classes, then every box's objectness, then the boxes."""
@@ -165,7 +173,7 @@ class YoloHeads(Yolo):
 
     def find_heads(self) -> list[Head]:
         shapes, anchors = self.model.shapes, self.options["anchors"]
-        if {len(shape) for shape in shapes} not in ({4}, {5}):
+        if {len(shape) for shape in shapes} not in ({4}, {5}) or any(0 in s for s in shapes):
             raise self.mismatch("outputs that are all raw heads, of four or of five axes")
         count, odd = divmod(len(anchors), 2 * len(shapes))
         if odd or not count:

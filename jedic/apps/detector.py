@@ -14,6 +14,7 @@ from jedic.apps.results import Detections
 from jedic.runtime.sessions import Array
 
 _FARTHEST = 1e15  # pixels; areas stay finite in float32
+NOTHING = Detections(np.empty((0, 4), np.float32), np.empty(0, np.float32), np.empty(0, np.intp))
 
 
 class Detector(Application):
@@ -45,11 +46,11 @@ class Detector(Application):
         order = sound[np.argsort(-found.scores[sound], kind="stable")]
         found = Detections(boxes, found.scores, found.classes.astype(np.intp, copy=False))[order]
         most = self.options["max_detections"]
-        if "nms" in self.options:
+        if "nms" in self.options and len(found) > 1:
             limit = self.options["nms"]
             found = found[suppress(found.boxes, found.classes, limit, self.nms_beta, most)]
         size = np.array([placement.width, placement.height] * 2, np.float32)
-        np.clip(found.boxes, 0, size, out=found.boxes)
+        np.minimum(np.maximum(found.boxes, 0), size, out=found.boxes)
         return found[:most]
 
     def candidates(self, centres: Array, sizes: Array, scores: Array) -> Detections:
@@ -65,6 +66,9 @@ def corners(centres: Array, sizes: Array) -> Array:
 
 
 def joined(parts: Sequence[Detections]) -> Detections:
+    parts = [part for part in parts if len(part)] or [NOTHING]
+    if len(parts) == 1:
+        return parts[0]
     return Detections(*map(np.concatenate, zip(*((p.boxes, p.scores, p.classes) for p in parts))))
 
 

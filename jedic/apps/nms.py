@@ -56,8 +56,7 @@ def _neighbours(boxes: Array, classes: Array, limit: float) -> tuple[Array, Arra
     """
     left, right = boxes[:, 0].astype(float), boxes[:, 2]
     lane = classes * (4 * _FAR)  # each class gets a stretch of the axis to itself
-    starts = left.clip(-_FAR, _FAR) + lane
-    reaches = (right - limit * (right - left)).clip(-_FAR, _FAR) + lane
+    starts, reaches = np.array([left, right - limit * (right - left)]).clip(-_FAR, _FAR) + lane
     order = starts.argsort()
     following = np.arange(1, len(order) + 1)
     counts = np.maximum(starts[order].searchsorted(reaches[order], "right") - following, 0)

@@ -115,7 +115,7 @@ def run(
     stop: threading.Event | None = None,
 ) -> Statistics:
     """Run until the source ends, `stop` is set or Ctrl-C is pressed. Then close the writers."""
-    manifest, cores = pipeline.bundle.manifest, available_cores()
+    manifest = pipeline.bundle.manifest
     seeded = bool(manifest.metadata.get("seeded_weights"))
     statistics = Statistics(seeded=seeded, is_reference=pipeline.is_reference)
     if cv2.getNumThreads() > 1:
@@ -148,8 +148,8 @@ def run(
             frames,
             pre,
             post,
-            pre_workers=min(cores, 8) if pre_workers is None else pre_workers,
-            post_workers=min(cores, 4) if post_workers is None else post_workers,
+            pre_workers=_workers(pre_workers, manifest.pre_workers, 8),
+            post_workers=_workers(post_workers, manifest.post_workers, 4),
         )
         opened.callback(outcomes.close)
         begin = perf_counter()
@@ -164,6 +164,10 @@ def run(
     statistics.interrupted |= stop is not None and stop.is_set()
     statistics.dropped = source.dropped
     return statistics
+
+
+def _workers(asked: int | None, tuned: int | None, most: int) -> int:
+    return asked if asked is not None else tuned or min(available_cores(), most)
 
 
 def _record(

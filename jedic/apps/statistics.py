@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field
 
-SEEDED = "The weights are seeded, not trained: the speed is real, the results mean nothing."
+SEEDED = "The weights are seeded, not trained: the results mean nothing."
 
 _BINS_PER_E = 200  # a percentile is right to a quarter of a percent
 

@@ -33,7 +33,7 @@ def test_the_trained_detector_finds_the_shapes(detector, tmp_path):
     scores = run_bundle(detector, tmp_path, annotations=annotations).scores
 
     assert scores["AP50"] > 0.95
-    assert scores["AP"] > 0.75
+    assert scores["AP"] > 0.85
 
 
 def test_run_writes_coco_json_draws_and_reports(cli, detector, pictures):
@@ -49,7 +49,7 @@ def test_run_writes_coco_json_draws_and_reports(cli, detector, pictures):
     assert [record["image_id"] for record in records] == [box["image_id"] for box in truth]
     for words in "7 images in", "images/s", "Latency: mean", f"{len(truth)} detections", "AP50":
         assert words in out
-    assert sorted(os.listdir("drawn")) == [f"000{n}.jpg" for n in range(1, 8)]
+    assert sorted(x.name for x in Path("drawn").iterdir()) == [f"000{n}.jpg" for n in range(1, 8)]
     before, after = (cv2.imread(str(Path(x, "0001.jpg"))).astype(int) for x in (pictures, "drawn"))
     assert 0.005 < np.mean(np.abs(before - after).max(axis=2) > 30) < 0.3
 
@@ -112,7 +112,7 @@ def test_odd_names_stay_text_and_keep_their_own_drawings(cli, detector, pictures
 
     pairs = {(record["image_id"], record["file_name"]) for record in read("r.json")}
     assert pairs == {(0, names[0]), (1, names[1]), (2, "a/caf\\udce9.jpg")}
-    assert len(os.listdir("drawn")) == 3
+    assert len(list(Path("drawn").iterdir())) == 3
 
 
 def count_frames(path):

@@ -1,0 +1,18 @@
+import re
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.slow
+def test_the_demo_splits_quantizes_scores_and_draws(cli):
+    out = cli("demo").out
+
+    in_float, in_int8 = map(
+        float, re.findall(r"([0-9.]+) in (?:float|INT8)\b", out.splitlines()[-2])
+    )
+    assert in_float > 0.9
+    assert in_int8 > in_float - 0.03
+    assert "seeded" in out
+    assert "self-test passed" in out
+    assert len(list(Path("out/drawn-int8").iterdir())) == 100
