@@ -22,6 +22,8 @@ from jedic.text import read_text
 
 ImageId = Union[int, str]
 
+_STRING = r'"(?:[^"\\\n]|\\.)*"'
+
 _log = logging.getLogger(__name__)
 
 
@@ -35,12 +37,12 @@ class Annotation(msgspec.Struct):
 
 class _Image(msgspec.Struct):
     id: ImageId
-    file_name: str = ""
+    file_name: Optional[str] = None
 
 
 class _Category(msgspec.Struct):
     id: int
-    name: str = ""
+    name: Optional[str] = None
 
 
 class _Dataset(msgspec.Struct):
@@ -64,7 +66,7 @@ class CocoScorer(Scorer):
         self._by_stem: dict[str, list[tuple[tuple[str, ...], ImageId]]] = {}
         for image in self._dataset.images:
             name = PurePosixPath(
-                image.file_name.strip().replace("\\", "/").lower() or str(image.id)
+                (image.file_name or str(image.id)).strip().replace("\\", "/").lower()
             )
             self._by_stem.setdefault(_key(name.stem), []).append((name.parts[::-1], image.id))
         self._found: dict[ImageId, Detections] = {}
@@ -156,10 +158,10 @@ def average_precision(
 def _read(path: Path) -> _Dataset:
     text = read_text(path, "COCO annotations")
     try:
-        dataset = msgspec.json.decode(text, type=_Dataset, strict=False)
+        dataset = _decode(text)
     except (msgspec.DecodeError, RecursionError) as error:
         place = re.search(r"\(byte (\d+)\)", str(error))
-        line = text.encode()[: int(place[1])].count(b"\n") + 1 if place else 0
+        line = _tidied(text).encode()[: int(place[1])].count(b"\n") + 1 if place else 0
         is_results = text.lstrip().startswith("[")
         raise InputError(
             f"{path} does not hold COCO annotations: {error}{f', on line {line}' if line else ''}.",
@@ -176,9 +178,23 @@ def _read(path: Path) -> _Dataset:
     return dataset
 
 
+def _decode(text: str) -> _Dataset:
+    try:
+        return msgspec.json.decode(text, type=_Dataset, strict=False)
+    except msgspec.DecodeError:
+        return msgspec.json.decode(_tidied(text), type=_Dataset, strict=False)
+
+
+def _tidied(text: str) -> str:
+    """Undo what editing by hand leaves in JSON: comments, last commas, and capitals in keys."""
+    text = re.sub(rf"({_STRING})|(?:#|//).*", r"\1", text)
+    text = re.sub(rf"({_STRING})|,(?=\s*[]}}])", r"\1", text)
+    return re.sub(rf"{_STRING}(\s*:)?", lambda word: word[0].lower() if word[1] else word[0], text)
+
+
 def _match_categories(path: Path, app: Application, given: Sequence[_Category]) -> dict[int, int]:
     """Pair classes with categories: by name, else by COCO's numbering, else in order."""
-    by_name = {_key(category.name.lower()): category.id for category in given}
+    by_name = {_key((category.name or "").lower()): category.id for category in given}
     names = [_key(name.lower()) for name in app.names]
     named = {index: by_name[name] for index, name in enumerate(names) if name in by_name}
     ids = sorted(category.id for category in given)

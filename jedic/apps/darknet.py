@@ -60,8 +60,8 @@ class Yolo(Detector):
 
     @classmethod
     def recognises(cls, model: Model) -> bool:
-        heads = model.facts.get("darknet", {}).get("heads")
-        return bool(heads) and all(head.get("output") in model.shapes_by_name for head in heads)
+        heads = _stored_heads(model)
+        return bool(heads) and all(head.output in model.shapes_by_name for head in heads)
 
     @classmethod
     def defaults_for(cls, model: Model) -> dict[str, Any]:
@@ -84,13 +84,7 @@ class Yolo(Detector):
         self.nms_beta = betas[choose("nms_kind", self.options["nms_kind"], betas)]
 
     def find_heads(self) -> list[Head]:
-        try:
-            heads = msgspec.convert(
-                self.model.facts.get("darknet", {}).get("heads", []), List[Head], strict=False
-            )
-        except msgspec.ValidationError:
-            heads = []
-        shapes = self.model.shapes_by_name
+        heads, shapes = _stored_heads(self.model), self.model.shapes_by_name
         if not heads or not all(head.fits(shapes.get(head.output, ())) for head in heads):
             raise self.mismatch(
                 "the heads of a darknet cfg (for other YOLO models there are "
@@ -200,6 +194,13 @@ class YoloHeads(Yolo):
         if head.new_coords:
             raw = sigmoid(np.moveaxis(raw, 3, 1).reshape(-1, *raw.shape[1:3]).astype(np.float32))
         return super().decode_head(head, raw)
+
+
+def _stored_heads(model: Model) -> list[Head]:
+    try:
+        return msgspec.convert(model.facts["darknet"]["heads"], List[Head], strict=False)
+    except (KeyError, msgspec.ValidationError):
+        return []
 
 
 def _column_and_row(cell: Array, columns: int) -> Array:

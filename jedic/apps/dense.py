@@ -94,7 +94,9 @@ class Enhance(Application):
         )
         pixels = pixels[top : top + down, left : left + across]
         if self.options["resize"] == "stretch":
-            size = max(round(placement.width * zoom_x), 1), max(round(placement.height * zoom_y), 1)
+            # Larger than the image only where the model made that many pixels.
+            zoom = max(min(zoom_x, max(across / placement.width, down / placement.height)), 1)
+            size = round(placement.width * zoom), round(placement.height * zoom)
             pixels = cv2.resize(pixels, size, interpolation=cv2.INTER_CUBIC)
         return Picture(pixels)
 

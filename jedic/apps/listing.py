@@ -25,7 +25,7 @@ TENSORS = frozenset({".npy", ".npz"})
 
 def list_files(inputs: Iterable[StrPath]) -> list[Path]:
     """Return the files in the order given; those of a folder or glob in natural order."""
-    return [file for given in inputs for file in _expand(_at_home(given))]
+    return [file for given in inputs for file in _expand(given)]
 
 
 def suffix(path: Path) -> str:
@@ -36,7 +36,12 @@ def _at_home(name: StrPath) -> Path:
     return Path(os.path.expanduser(name))  # noqa: PTH111  # Path's own fails on a file named ~x
 
 
-def _expand(path: Path) -> list[Path]:
+def _expand(given: StrPath) -> list[Path]:
+    path = _at_home(given)
+    if not os.fspath(given):  # an unset variable, most likely, and not the working folder
+        raise InputError("an input is empty text.", "Give a path; the working folder is a dot.")
+    if path.exists() and not (path.is_dir() or path.is_file()):
+        raise InputError(f"{path} is a pipe or a device.", "Save its content as a file first.")
     if path.is_dir():
         found = _media(path.iterdir()) or _media(path.rglob("*"))
         if not found:
@@ -98,7 +103,7 @@ def _read_list(path: Path) -> list[Path]:
     if not found:
         raise InputError(
             f"{path} was read as a list of images, but none of them exists.",
-            f"Line {first_number} leads to {str(files[0])[:200]}.",
+            f"Line {first_number} leads to {str(files[0])[:120]}.",
             "Write one path on each line: absolute, or from the list's folder or the working one.",
         )
     return files

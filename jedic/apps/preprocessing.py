@@ -21,6 +21,7 @@ _OPENCV_FILTERS = {
     "nearest": cv2.INTER_NEAREST,
 }
 _WARP_SIDE = 2**15 - 1  # OpenCV's limit
+_MOST_CROPPED = 64  # times the area that is kept
 
 _Positive = Annotated[float, msgspec.Meta(gt=0)]
 
@@ -113,8 +114,7 @@ class Preprocessor:
         left, top = int((layout.width - across) / 2), int((layout.height - down) / 2)
         if self.settings.resize == "letterbox-corner":
             left = top = 0
-        pixels = _resize(image.pixels, across, down, self.settings.interpolation)
-        pixels = pixels[max(-top, 0) :, max(-left, 0) :][: layout.height, : layout.width]
+        pixels = self._visible(image.pixels, left, top, across, down)
         if pixels.shape[:2] != planes.shape[1:]:
             planes[...] = self._padding
             planes = planes[:, max(top, 0) :, max(left, 0) :][:, :down, :across]
@@ -129,6 +129,19 @@ class Preprocessor:
             else:
                 plane[...] = table.take(source)
         return Placement(image.width, image.height, left, top, across, down)
+
+    def _visible(self, pixels: Array, left: int, top: int, across: int, down: int) -> Array:
+        """Scale an image, and return the part of it that lies inside the input."""
+        x, y = max(-left, 0), max(-top, 0)
+        width, height = min(across, self.layout.width), min(down, self.layout.height)
+        if across * down <= _MOST_CROPPED * width * height:
+            scaled = _resize(pixels, across, down, self.settings.interpolation)
+            return scaled[y : y + height, x : x + width]
+        # All of a long, thin strip would take gigabytes at this scale, so it is cut first.
+        rows, columns = pixels.shape[:2]
+        part = pixels[y * rows // down :, x * columns // across :]
+        part = part[: height * rows // down + 1, : width * columns // across + 1]
+        return _resize(part, width, height, self.settings.interpolation)
 
 
 def _resize(pixels: Array, across: int, down: int, interpolation: str) -> Array:

@@ -67,7 +67,8 @@ def configure(
     options: Mapping[str, Any] | None = None,
 ) -> dict[str, Any] | None:
     """Return the settings to store with a model, or None if it runs on bare tensors."""
-    facts = {"darknet": metadata.get("darknet"), "task": properties.get("task")}
+    darknet = metadata.get("darknet")
+    facts = {"darknet": isinstance(darknet, dict) and darknet, "task": properties.get("task")}
     model = Model(inputs, outputs, {key: value for key, value in facts.items() if value})
     name = _canonical(app) if app else _recognise(model)
     application = _find(name)(model, options or {})

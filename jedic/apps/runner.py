@@ -161,6 +161,8 @@ def run(
         except KeyboardInterrupt:
             statistics.interrupted = True
         statistics.seconds = perf_counter() - begin
+        for writer in () if statistics.frames else writers:
+            writer.write_empty()
     statistics.interrupted |= stop is not None and stop.is_set()
     statistics.dropped = source.dropped
     return statistics
@@ -175,8 +177,6 @@ def _record(
 ) -> None:
     if isinstance(outcome, UnreadableImage):
         _log.warning("%s It is skipped.", outcome.message)
-        for writer in writers:
-            writer.skip()
         statistics.skipped += 1
         return
     for writer, prepared in zip(writers, outcome.prepared):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import shutil
 import zipfile
 from contextlib import suppress
@@ -24,7 +25,10 @@ from jedic.files import replacing
 from jedic.runtime.sessions import Array
 
 _SEEDED = {"seeded_weights": True}
+_LINES = (".jsonl", ".ndjson")
 _SCORE_DIGITS = 6
+
+_log = logging.getLogger(__name__)
 
 
 def open_results(
@@ -35,6 +39,8 @@ def open_results(
         raise InputError(f"cannot write {path}: it is a folder.", "Give the name of a file.")
     if suffix(path) in TENSORS:
         return NumpyWriter(path, app, seeded)
+    if suffix(path) not in ("", ".json", *_LINES):
+        _log.info("%s will hold JSON, whatever its suffix says.", path)
     return JsonWriter(path, app, seeded, scorer if isinstance(scorer, CocoScorer) else None)
 
 
@@ -49,7 +55,7 @@ class JsonWriter(Writer):
     ) -> None:
         self._path, self._app, self._scorer = path, app, scorer
         self._marks = _SEEDED if seeded else {}
-        self._is_lines = suffix(path) in (".jsonl", ".ndjson")
+        self._is_lines = suffix(path) in _LINES
         self._categories = scorer.categories if scorer else category_ids(app)
         self._encoder = msgspec.json.Encoder(enc_hook=_plain)
         self._separator, self._ending = (b"", b"") if self._is_lines else (b"\n", b"\n]\n")
@@ -87,13 +93,13 @@ class JsonWriter(Writer):
 
     def write(self, prepared: bytes) -> None:
         if self._file is None:  # only now, so that a run that cannot start spoils nothing
-            self._file = _create(self._path)
+            self._file = create_file(self._path)
             self._append(self._file, b"" if self._is_lines else b"[")
         if prepared:
             self._append(self._file, self._separator + prepared)
             self._separator = b"" if self._is_lines else b",\n"
 
-    def skip(self) -> None:
+    def write_empty(self) -> None:
         self.write(b"")
 
     def close(self) -> None:
@@ -217,7 +223,8 @@ class NumpyWriter(Writer):
         shutil.copyfileobj(spool, file)
 
 
-def _create(path: Path) -> IO[bytes]:
+def create_file(path: Path) -> IO[bytes]:
+    """Open a file that is written in place, so that others can follow it."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         return path.open("wb", buffering=0)

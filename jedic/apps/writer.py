@@ -17,8 +17,8 @@ class Writer:
         """Take what `prepare` returned. One thread calls this, in the order of the frames."""
         raise NotImplementedError
 
-    def skip(self) -> None:
-        """Take the place of `write` for an image that could not be read."""
+    def write_empty(self) -> None:
+        """Take the place of `write` in a run that ended, without an error, before any result."""
 
     def close(self) -> None:
         """Finish, however the run ended."""

@@ -78,6 +78,13 @@ def test_a_grey_model_of_bytes_gets_them_unscaled():
     np.testing.assert_array_equal(tensor[0, 0], cv2.cvtColor(PIXELS, cv2.COLOR_BGR2GRAY))
 
 
+def test_a_strip_is_cut_before_it_is_scaled():
+    strip = np.zeros((2, 2_000_000), np.uint8)
+    strip[:, 999_998:1_000_002] = 9
+
+    assert (preprocessed(plain((1, 3, 224, 224), resize="crop"), strip)[1] == 9).all()
+
+
 def test_pillow_interpolation_is_pillow_s():
     _, tensor = preprocessed(plain(interpolation="pillow_bicubic"), PIXELS)
 

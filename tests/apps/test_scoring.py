@@ -57,6 +57,15 @@ def test_only_the_images_that_were_run_count_and_nothing_found_is_zero(scorer):
     assert scorer().score(FILES, [found(), found()]).value == 0
 
 
+def test_annotations_that_were_edited_by_hand(scorer):
+    text = json.dumps(DATASET, indent=1).replace('"images": [', '"Images": [  // a "list"')
+    text = "# mine\n" + text.replace("\n ]", ",\n ]").replace("a/x", "a//x")
+
+    score = scorer(text=text).score(FILES, [found(0, 0, 10, 10, 1, n) for n in range(2)])
+
+    assert score.value == pytest.approx(1)
+
+
 def test_classes_are_paired_with_categories(scorer):
     coco = [{"id": n, "name": name} for n, name in zip(COCO_IDS, COCO_NAMES)]
     darknet_names = [name.replace("couch", "sofa") for name in COCO_NAMES]
@@ -71,7 +80,7 @@ def test_classes_are_paired_with_categories(scorer):
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
-        ({"text": '{\n"images": [,]}'}, "on line 2"),
+        ({"text": '{\n"images": [?]}'}, "on line 2"),
         ({"text": "[]"}, "file of results"),
         ({"annotations": [{"image_id": 5, "category_id": 7}]}, r"bbox.*annotations\[0\]"),
         ({"images": [{"id": 1}, {"id": 1}]}, "two images"),

@@ -51,6 +51,8 @@ def test_an_untidy_list(tmp_path, encoding):
     ("given", "message"),
     [
         (["empty"], "holds no images"),
+        ([""], "empty text"),
+        (["/dev/null"], "a pipe or a device"),
         (["set/*.bmp"], "match"),
         (["set/f3.png"], "Did you mean f2.png"),
         (["set/notes.txt"], "lists no images"),
