@@ -68,6 +68,10 @@ class Backend(Loader):
         """Tell whether FP16 and INT8 must be written into the graph, or are the builder's task."""
         return True
 
+    def plan_type(self, dtype: str) -> str:
+        """Return the type in which plans hold a tensor of this type. jedic converts it."""
+        return dtype
+
     def takes_vector_formats(self) -> bool:
         """Tell whether to ask for CHW16 and CHW32 next to a DLA stage."""
         return False

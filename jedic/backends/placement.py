@@ -7,13 +7,14 @@ import re
 from typing import Any, Iterable, Mapping, Sequence
 
 from jedic.backends.backend import Built, Job
-from jedic.errors import JedicError, listed
+from jedic.errors import JedicError
 from jedic.runtime.plans import Fallback
 from jedic.runtime.tensorrt.engines import deserialize
 from jedic.runtime.tensorrt.library import Library
 from jedic.runtime.tensorrt.log import Line
+from jedic.wording import layer_ranges
 
-_NO_WORK = ("NoOp", "Constant", "FinishNvmRegion")
+_NO_WORK = ("NoOp", "Constant")
 # TensorRT names a fused layer "a + b", "PWN(a, b)", or "{ForeignNode[first...last]}".
 _SEPARATORS = re.compile(r"""\.\.\.|[\s,'"(){}\[\]]+|[:.](?=\s|$)""")
 _RANGE = re.compile(r"ForeignNode\[(.+?)\.\.\.(.+?)\]\}")
@@ -47,12 +48,8 @@ def blamed_nodes(lines: Sequence[Line], nodes: Iterable[str]) -> list[str]:
 
 
 def layers_in_words(numbers: Iterable[int | None]) -> str:
-    ordered = sorted({number for number in numbers if number is not None})
-    if len(ordered) < 2:
-        return f"layer {ordered[0]}" if ordered else "a layer that TensorRT added"
-    if len(ordered) > 2 and ordered[-1] - ordered[0] == len(ordered) - 1:
-        return f"layers {ordered[0]} to {ordered[-1]}"
-    return f"layers {listed(ordered)}"
+    known = [number for number in numbers if number is not None]
+    return layer_ranges(known) if known else "a layer that the build added"
 
 
 def _engine_layers(library: Library, plan: memoryview, device: str) -> list[dict[str, Any]]:

@@ -23,6 +23,9 @@ class TensorRT(TensorRTLoader, Backend):
     def strongly_typed(self) -> bool:
         return open_library(self.module).strongly_typed
 
+    def plan_type(self, dtype: str) -> str:
+        return open_library(self.module).plan_type(dtype)
+
     def takes_vector_formats(self) -> bool:
         return open_library(self.module).has_vector_formats
 

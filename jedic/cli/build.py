@@ -36,6 +36,9 @@ def command(
         bool, typer.Option("--strict", help="Fail if a layer has to leave its device.")
     ] = False,
     force: Annotated[bool, typer.Option("--force", help="Build current plans again too.")] = False,
+    linear: Annotated[
+        bool, typer.Option("--linear", help="Pass tensors between stages as plain NCHW.")
+    ] = False,
     workspace: Annotated[
         Optional[int], typer.Option(metavar="MIB", help="Scratch memory that a layer may use.")
     ] = None,
@@ -50,6 +53,7 @@ def command(
         bundle,
         strict=strict,
         force=force,
+        linear=linear,
         workspace=workspace,
         timing_cache=timing_cache,
         plugins=plugin or (),

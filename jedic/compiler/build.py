@@ -22,7 +22,7 @@ from jedic.runtime.programs import Unavailable
 from jedic.runtime.registry import backend_name
 from jedic.targets import find_target
 
-_MOST_WORKSPACE = 2**20  # MiB
+_MOST_WORKSPACE = 2**24  # MiB
 
 _log = logging.getLogger(__name__)
 
@@ -32,6 +32,7 @@ def build(
     *,
     strict: bool = False,
     force: bool = False,
+    linear: bool = False,
     workspace: int | None = None,
     timing_cache: StrPath | None = None,
     plugins: Sequence[StrPath] = (),
@@ -61,7 +62,9 @@ def build(
         for file in manifest.files:
             if not file.startswith("plans/"):
                 draft.keep(file)
-        PlanBuilder(draft, manifest, options, name, builder, reuse=not force).build_all()
+        PlanBuilder(
+            draft, manifest, options, name, builder, reuse=not force, linear=linear
+        ).build_all()
         return draft.commit(manifest)
 
 
@@ -77,7 +80,7 @@ def build_plans(draft: Draft, manifest: Manifest, options: Options) -> None:
         if find_board() is not None or not find_target(manifest.target).jetson:
             _log.warning("no plans were built, as %s", absence)
         return
-    PlanBuilder(draft, manifest, options, name, backend, reuse=True).build_all()
+    PlanBuilder(draft, manifest, options, name, backend).build_all()
 
 
 def _usable_backend(manifest: Manifest, name: str) -> Backend:

@@ -21,7 +21,7 @@ def choose_layouts(
     vectors = _touched(manifest, "dla") - set(linear) if backend.takes_vector_formats() else set()
     layouts = {}
     for tensor in (*stage.inputs, *stage.outputs):
-        dtype: str = tensor.dtype
+        dtype = backend.plan_type(tensor.dtype)
         shape, format = tensor.static_shape, "LINEAR"
         if tensor.name in manifest.boundaries and not (backend.on_host or tensor.name in on_host):
             dtype = manifest.boundaries[tensor.name]

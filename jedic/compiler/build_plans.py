@@ -50,14 +50,17 @@ class PlanBuilder:
         name: str,
         backend: Backend,
         *,
-        reuse: bool,
+        reuse: bool = True,
+        linear: bool = False,
     ) -> None:
         self._draft, self._manifest, self._options = draft, manifest, options
         self._name, self._backend, self._identity = name, backend, backend.identity()
         self._plugins = backend_plugins(options.plugins)
         self._previous = self._previous_plans() if reuse else {}
         self._ready: dict[str, Plan] = {}  # by digest; each lies in the scratch folder under it
-        self._linear = {name for plan in self._previous.values() for name in plan.refused_formats}
+        self._refused: set[str] = set()
+        self._linear = {name for plan in self._previous.values() for name in plan.kept_linear}
+        self._linear.update(manifest.boundaries if linear else ())
 
     def build_all(self) -> None:
         plans = None
@@ -126,7 +129,7 @@ class PlanBuilder:
             built_from=digest,
             identity=self._identity,
             layouts=dict(job.layouts),
-            refused_formats=sorted(self._linear.intersection(layouts)),
+            kept_linear=sorted(self._linear.intersection(layouts)),
             plugins=[path.name for path in self._plugins],
             loadables=built.loadables,
             fallbacks=list(built.fallbacks),
@@ -135,8 +138,8 @@ class PlanBuilder:
 
     def _job(self, index: int, kind: str, layouts: dict[str, Layout]) -> Job:
         stage, options = self._manifest.stages[index], self._options
-        own = {tensor.name: tensor.dtype for tensor in (*stage.inputs, *stage.outputs)}
-        io_types = {name: x.dtype for name, x in layouts.items() if x.dtype != own[name]}
+        boundaries = self._manifest.boundaries
+        io_types = {name: x.dtype for name, x in layouts.items() if x.dtype == boundaries.get(name)}
         lowered = lower(
             load(self._draft.folder / stage.onnx),
             stage.precision,
@@ -185,14 +188,17 @@ class PlanBuilder:
             raise kind(message, _keep_log(index, job), *error.hints) from None
 
     def _move_to_cpu(self, index: int, job: Job, refusal: NodesRefused) -> None:
+        where = layers_in_words(job.layers.get(node) for node in refusal.reasons)
+        message = f"{self._name} cannot run {where} of stage {index}: {refusal.message}."
         if self._options.strict:
-            where = layers_in_words(job.layers.get(node) for node in refusal.reasons)
             raise InputError(
-                f"{self._name} cannot run {where} of stage {index}: {refusal.message}.",
+                message,
                 "Load its plugin with --plugin, or leave out --strict to run it on the CPU.",
             )
-        plugins = self._options.plugins
-        move_to_cpu(self._draft, self._manifest, index, refusal.reasons, plugins)
+        if self._refused.issuperset(refusal.reasons):  # lowering made them, so they cannot move
+            raise JedicError(message, _keep_log(index, job), "Try another --precision.")
+        self._refused.update(refusal.reasons)
+        move_to_cpu(self._draft, self._manifest, index, refusal.reasons, self._options.libraries)
 
     def _report_placement(self, index: int, plan: Plan) -> None:
         moves = [

@@ -95,7 +95,7 @@ def _dla(target: Target) -> Finding:
     except Unavailable:
         return Finding("DLA cores", "unknown until TensorRT works")
     if not target.tensorrt_has_dla:
-        fix = "Flash JetPack 6, or on an AGX Orin upgrade to 7.2.2: sudo apt full-upgrade"
+        fix = "For the DLA, flash JetPack 6, or on an AGX Orin 7.2.2 or later (sdkmanager)."
         return Finding("DLA cores", "none, as this TensorRT cannot drive the DLA", [fix])
     if not target.dla_cores:
         fixes = [

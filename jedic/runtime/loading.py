@@ -112,14 +112,16 @@ class Loaded:
         folder = self._bundle.path
         try:
             if self._loader is None or device is None:
-                model = folder / (stage.reference or stage.onnx)
                 plugins = onnxruntime_plugins(self._plugins)
-                return OnnxRuntimeProgram(model, self._threads_per_session(), plugins)
+                return OnnxRuntimeProgram(folder, stage, self._threads_per_session(), plugins)
             plan = folder / stage.plans[kind_of(device)].file
             return self._loader.load(plan, stage, device, backend_plugins(self._plugins))
         except JedicError as error:
             message = f"cannot load stage {index} on {device or 'the CPU'}: {error.message}"
-            raise type(error)(message, *error.hints) from error
+            hints = error.hints or ["If it has custom operators, give their library with --plugin."]
+            raise (InputError if isinstance(error, InputError) else JedicError)(
+                message, *hints
+            ) from None
 
     def _threads_per_session(self) -> int:
         """Each stream's own thread computes too; the pools share out the cores that are left."""

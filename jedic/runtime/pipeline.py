@@ -18,6 +18,7 @@ from jedic.runtime.bundle import Bundle
 from jedic.runtime.driver import Slot
 from jedic.runtime.flow import Flow
 from jedic.runtime.loading import Loaded
+from jedic.runtime.manifest import Manifest
 from jedic.runtime.scheduler import Scheduler
 from jedic.runtime.sessions import Array
 from jedic.runtime.timeline import Timeline
@@ -98,9 +99,9 @@ class Pipeline:
         """Run one batch, or part of one. The caller owns the arrays that come back."""
         ticket = self._scheduler.acquire()
         try:
-            count = self._copy_in(inputs, ticket.slot)
+            count = _copy_in(self._manifest, inputs, ticket.slot)
             self._scheduler.submit(ticket)
-            return self._copy_out(count, self._scheduler.finish(ticket))
+            return _copy_out(self._manifest, count, self._scheduler.finish(ticket))
         finally:
             self._scheduler.release(ticket)
 
@@ -109,9 +110,8 @@ class Pipeline:
 
         `frames` is read on another thread, at most a few ahead of the results.
         """
-        with self._flowing(
-            Flow(self._scheduler, frames, self._copy_in, self._copy_out, 0, 1)
-        ) as results:
+        fill, drain = partial(_copy_in, self._manifest), partial(_copy_out, self._manifest)
+        with self._flowing(Flow(self._scheduler, frames, fill, drain, 0, 1)) as results:
             yield from results
 
     def process(
@@ -161,11 +161,14 @@ class Pipeline:
             flow.cancel()
             self._flows.discard(flow)
 
-    def _copy_in(self, frame: Frame, slot: Slot) -> int:
-        return write_frame(frame, slot, self._manifest.batch)
 
-    def _copy_out(self, count: int, outputs: dict[str, Array]) -> dict[str, Array]:
-        return {name: view.copy() for name, view in rows(self._manifest, outputs, 0, count).items()}
+# These are no methods: a flow that referred to its pipeline would keep a dropped one open.
+def _copy_in(manifest: Manifest, frame: Frame, slot: Slot) -> int:
+    return write_frame(frame, slot, manifest.batch)
+
+
+def _copy_out(manifest: Manifest, count: int, outputs: dict[str, Array]) -> dict[str, Array]:
+    return {name: view.copy() for name, view in rows(manifest, outputs, 0, count).items()}
 
 
 def _close(ending: Ending, scheduler: Scheduler, timeout: float) -> None:

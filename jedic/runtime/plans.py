@@ -39,7 +39,7 @@ class Plan(msgspec.Struct, kw_only=True):
     built_from: str  # digest of the stage and of every setting that shaped the plan
     identity: Dict[str, str]  # of the machine and libraries that can load it
     layouts: Dict[str, Layout] = {}
-    refused_formats: List[str] = []  # tensors that a builder would only take as LINEAR
+    kept_linear: List[str] = []  # tensors denied a vector format, by a builder or by the user
     plugins: List[str] = []  # file names only: a bundle never makes jedic load a library
     # Read back from a DLA plan after its build:
     loadables: int = 0

@@ -84,9 +84,12 @@ class Loader(ABC):
 class OnnxRuntimeProgram(HostProgram):
     """Runs `cpu` stages, and every stage of a reference run. Its plan is the ONNX file itself."""
 
-    def __init__(self, model: Path, threads: int, plugins: Sequence[Path]) -> None:
+    def __init__(self, folder: Path, stage: Stage, threads: int, plugins: Sequence[Path]) -> None:
         self._session: Session | None = Session(
-            model, threads=threads, plugins=[str(path) for path in plugins]
+            folder / (stage.reference or stage.onnx),
+            threads=threads,
+            simulate=stage.reference is not None,
+            plugins=[str(path) for path in plugins],
         )
 
     def run(self, arrays: MutableMapping[str, Array]) -> None:

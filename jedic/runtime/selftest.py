@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import product
 from typing import Mapping, Sequence
 
 import numpy as np
@@ -76,10 +77,11 @@ def verify(
 def _run(
     manifest: Manifest, driver: Driver, expected: Mapping[str, Array], is_reference: bool
 ) -> tuple[list[StageCheck], list[str]]:
-    slot, event = driver.new_slot(), driver.new_event()
+    slots = [driver.new_slot(), driver.new_slot()]  # two, to show that each gets its own addresses
+    event = driver.new_event()
     worst: dict[tuple[int, str], StageCheck] = {}
     skipped: dict[str, None] = {}
-    for turn in range(max(map(len, driver.streams))):
+    for slot, turn in product(slots, range(max(map(len, driver.streams)))):
         for name, buffer in slot.inputs().items():
             buffer[...] = expected[name]
         tolerance = 0.0

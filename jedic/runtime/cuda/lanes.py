@@ -73,13 +73,12 @@ class DeviceLane:
                 self._own[name].reserve(array.capacity)
         if not self._captures:
             return
-        if not self._graphs:
-            self._enqueue(arrays)  # a first run finishes set-up that cannot be captured
-            if not self._cuda.wait_for_stream(self._stream, _WARM_UP_SECONDS):
-                raise JedicError(
-                    f"stage {self._index} has stalled in its first run.",
-                    "Check the device with: jedic doctor",
-                )
+        self._enqueue(arrays)  # TensorRT puts off set-up until a run, and that cannot be captured
+        if not self._cuda.wait_for_stream(self._stream, _WARM_UP_SECONDS):
+            raise JedicError(
+                f"stage {self._index} has stalled in its first run.",
+                "Check the device with: jedic doctor",
+            )
         try:
             self._graphs[slot] = self._cuda.capture(self._stream, lambda: self._enqueue(arrays))
         except JedicError as error:

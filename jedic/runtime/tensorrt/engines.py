@@ -140,6 +140,12 @@ class Engine(CudaProgram):
     def _elements(self, name: str) -> int:
         """Count the elements that the engine may touch, padding included."""
         extents = list(self._engine.get_tensor_shape(name))
+        if -1 in extents:
+            raise JedicError(
+                f"{self._library.title} lets the data decide the size of {name!r}, which the model "
+                "declares as fixed.",
+                "Give the layers that make it to the cpu, with --pin.",
+            )
         axis, width = self._engine.get_tensor_vectorized_dim(name), 1
         if axis != -1:  # strides then count whole vectors
             width = self._engine.get_tensor_components_per_element(name)

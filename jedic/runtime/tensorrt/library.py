@@ -5,6 +5,7 @@
     auxiliary streams    no    yes   yes   yes   yes
     build progress       no    no    yes   yes   yes
     timing cache         yes   yes   yes   yes   ignored
+    INT64 edges          no    no    yes   yes   yes
     CHW16 and CHW32      yes   yes   yes   yes   no
 
 Enum numbers move between versions, so members are always looked up by name.
@@ -70,6 +71,15 @@ class Library:
             return name if (name := error.node_name()) in nodes else None
         return nodes[error.node()] if 0 <= error.node() < len(nodes) else None
 
+    def plan_type(self, dtype: str) -> str:
+        """Return the type that the parser gives to an input or output of this type."""
+        narrowed = (
+            {"float64": "float32"}
+            if self._level >= (10,)
+            else {"float64": "float32", "int64": "int32"}
+        )
+        return narrowed.get(dtype, dtype)
+
     def numpy_type(self, dtype: Any) -> str:
         if dtype.name not in _TYPES:
             raise JedicError(f"jedic cannot pass {dtype.name} tensors to or from a stage.")
@@ -123,7 +133,7 @@ def open_library(module: str) -> Library:
         title = "TensorRT-RTX" if module == RTX else "TensorRT"
         absent = isinstance(error, ModuleNotFoundError) and error.name == module
         state = "is not installed" if absent else f"cannot be imported ({first_line(error)})"
-        raise Unavailable(f"{title} {state}.", *_how_to_install(module)) from None
+        raise Unavailable(f"{title} {state}.", *_how_to_install(module, str(error))) from None
 
 
 @lru_cache(maxsize=None)
@@ -131,7 +141,9 @@ def _open(trt: Any, rtx: bool) -> Library:
     return Library(trt, rtx)
 
 
-def _how_to_install(module: str) -> list[str]:
+def _how_to_install(module: str, error: str) -> list[str]:
+    if "libnvdla_compiler" in error:  # TensorRT links to it even on modules that have no DLA
+        return ["Install that library with: sudo apt install nvidia-l4t-dla-compiler"]
     if module == RTX or find_board() is None:
         return [f"Install it with: pip install {module.replace('_', '-')}"]
     return [

@@ -1,0 +1,35 @@
+"""jedic export"""
+
+from __future__ import annotations
+
+import shlex
+from pathlib import Path
+from typing import Optional
+
+import typer
+from typing_extensions import Annotated
+
+from jedic.cli import output
+from jedic.cli.build import BundleArgument
+
+command = typer.Typer(
+    no_args_is_help=True, rich_markup_mode=None, help="Write a bundle for another program to serve."
+)
+
+
+@command.command()
+def triton(
+    bundle: BundleArgument,
+    folder: Annotated[
+        Path, typer.Option("--output", "-o", metavar="DIR", help="The model repository.")
+    ],
+    name: Annotated[
+        Optional[str], typer.Option(help="The ensemble's name. By default, the model's.")
+    ] = None,
+) -> None:
+    """Write a Triton Inference Server repository: a model for each stage, and an ensemble."""
+    from jedic.backends.triton import export_triton
+
+    ensemble = export_triton(bundle, folder, name=name)
+    output.say(f"Wrote the ensemble {ensemble} and its stages to {folder}. Serve them with:")
+    output.say(f"  tritonserver --model-repository {shlex.quote(str(folder.absolute()))}")

@@ -1,0 +1,103 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from jedic import JedicError
+from jedic.runtime.selftest import verify
+from tests.backends.models import frames, with_selection
+from tests.doubles.tensorrt import runtime
+
+
+def test_every_stage_is_compared_on_every_device(machines, compiled, cli):
+    machines.jetson()
+    report = cli("verify", compiled().path).out
+
+    assert re.findall(r"(\d) +(gpu|dla\d) .* ok", report) == [
+        ("0", "gpu"),
+        ("1", "dla0"),
+        ("1", "dla1"),
+        ("2", "gpu"),
+    ]
+
+
+@pytest.mark.parametrize("fault", [1.2, np.nan])
+def test_the_first_stage_that_departs_is_named(machines, compiled, cli, monkeypatch, fault):
+    machines.jetson()
+    stored = runtime._stored
+    bundle = compiled()
+
+    def wrong_on_the_second_core(array, port):
+        return stored(array * fault if port["device"] == "dla1" else array, port)
+
+    monkeypatch.setattr(runtime, "_stored", wrong_on_the_second_core)
+    outcome = cli("verify", bundle.path, status=1)
+
+    assert "stage 1 on dla1 is the first to depart from the reference: 'r3'" in outcome.err
+    assert outcome.out.count("DEPARTS") == 2
+
+
+def test_a_fault_on_the_device_gets_an_owner(machines, compiled):
+    board = machines.jetson()
+    bundle = compiled()
+    board.gpu.crashing = "dla1"
+    with pytest.raises(JedicError, match=r"stage 1 on dla1 failed: .*cudaErrorLaunchFailure"):
+        verify(bundle)
+
+
+def test_selections_are_compared_only_where_rounding_cannot_change_them(
+    machines, compiled, tmp_path
+):
+    machines.jetson()
+    source = with_selection(tmp_path / "select.onnx")
+    assert verify(compiled("gpu", source, precision="fp32")).skipped == []
+    assert sorted(verify(compiled("gpu", source, precision="fp16")).skipped) == ["best", "found"]
+
+
+def test_without_a_self_test_only_hashes_are_checked(compiled, cli):
+    bundle = compiled("cpu", target="cpu", verify=False).path
+    assert "only the hashes" in cli("verify", bundle).out
+
+    (bundle / "stages" / "0.onnx").write_bytes(b"junk")
+    assert "stages/0.onnx does not match" in cli("verify", bundle, status=2).err
+
+
+WITHOUT_THE_COMPILER = """
+import sys, pathlib, pytest
+sys.modules.update(onnx=None, onnx_graphsurgeon=None)
+from jedic.cli import main
+
+def jedic(*arguments):
+    try:
+        main(arguments)
+    except SystemExit as stop:
+        print("status", stop.code or 0, flush=True)
+
+from tests.doubles.machines import Machines
+machines = Machines(pathlib.Path(sys.argv[1]), pytest.MonkeyPatch())
+bundle, tensors = sys.argv[2:]
+machines.laptop()
+jedic("run", bundle, tensors)
+machines.jetson("10.3.0")
+jedic("run", bundle, tensors)
+jedic("verify", bundle)
+machines.jetson("8.6.2")
+jedic("run", bundle, tensors)
+"""
+
+
+def test_a_built_bundle_runs_without_onnx_and_graphsurgeon(machines, compiled, tmp_path):
+    machines.jetson("10.3.0")
+    bundle = compiled()
+    np.save(tensors := tmp_path / "x.npy", frames(1)[0])
+    command = [sys.executable, "-c", WITHOUT_THE_COMPILER, machines.root, bundle.path, tensors]
+
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+
+    assert re.findall(r"status (\d)", done.stdout) == ["0", "0", "0", "1"], done.stderr
+    assert done.stderr.count("warning: this is a reference run") == 1
+    assert "passed on this machine's devices" in done.stdout
+    assert re.search(r"needs the full install.*\n.*pip install.*jedic build", done.stderr)

@@ -1,0 +1,199 @@
+"""The builder. A plan is a line of JSON and then the ONNX model."""
+
+import json
+from itertools import groupby
+
+import numpy as np
+
+from tests.doubles.tensorrt.binding import Field, only
+
+_NOT_ON_THE_DLA = {"Softplus", "Div", "Exp", "Erf", "NonZero", "Gather", "GlobalAveragePool"}
+_CONVERSIONS = {"Cast", "QuantizeLinear", "DequantizeLinear"}
+_FORMAT_TYPES = {"CHW16": "HALF", "CHW32": "INT8"}
+
+
+class ILogger:
+    _for_subclassing = True
+
+
+@only(since=(10,))
+class IProgressMonitor:
+    _for_subclassing = True
+
+
+class ITimingCache:
+    def __init__(self, version, timed):
+        self._version, self._timed = version, set(timed)
+
+    def serialize(self):
+        return memoryview(json.dumps([self._version, sorted(self._timed)]).encode())
+
+
+class IBuilderConfig:
+    default_device_type = Field()
+    profiling_verbosity = Field()
+    max_aux_streams = Field(since=(8, 6))
+    progress_monitor = Field(since=(10,))
+
+    def __init__(self):
+        self._flags, self._pools, self._on_gpu = {"TF32"}, {}, set()
+        self._core, self._cache = -1, None
+
+    @property
+    def DLA_core(self):
+        return self._core
+
+    @DLA_core.setter
+    def DLA_core(self, core):
+        if core < self._trt._controls.dla_cores:  # otherwise nothing happens, and nothing is said
+            self._core = core
+
+    def set_flag(self, flag):
+        self._flags.add(flag.name)
+
+    def clear_flag(self, flag):
+        self._flags.discard(flag.name)
+
+    def set_memory_pool_limit(self, pool, pool_size):
+        self._pools[pool.name] = pool_size
+
+    def set_device_type(self, layer, device_type):
+        assert device_type.name == "GPU"
+        self._on_gpu.add(layer.name)
+
+    def create_timing_cache(self, serialized_timing_cache):
+        try:
+            return self._trt.ITimingCache(*json.loads(serialized_timing_cache))
+        except ValueError:
+            if serialized_timing_cache:
+                self._trt._log("WARNING", "Failed to deserialize timing cache.")
+            return self._trt.ITimingCache(self._trt.__version__, [])
+
+    def set_timing_cache(self, cache, ignore_mismatch):
+        if cache._version != self._trt.__version__:
+            self._trt._log("ERROR", "Timing cache header mismatch.")
+            return False
+        self._cache = cache
+        return True
+
+    def get_timing_cache(self):
+        return self._cache
+
+
+class Builder:
+    def __init__(self, logger):
+        pass
+
+    def create_network(self, flags=0):
+        return self._trt.INetworkDefinition(flags)
+
+    def create_builder_config(self):
+        return self._trt.IBuilderConfig()
+
+    def build_serialized_network(self, network, config):
+        controls, parser = self._trt._controls, network._parser()
+        assert parser is not None, "the parser owns the weights, and is gone"
+        on_dla = getattr(config.default_device_type, "name", "") == "DLA" and config.DLA_core >= 0
+        edges = {tensor.name: self._edge(tensor) for tensor in network._inputs + network._outputs}
+        error = self._objection(network, config, edges, on_dla) or self._time(network, config)
+        if error is not None:
+            self._trt._log("ERROR", error)
+            return None
+        tensors = [*network._inputs, *(t for layer in network._layers for t in layer._outputs)]
+        header = {
+            "version": self._trt.__version__,
+            "core": config.DLA_core,
+            "edges": edges,
+            "layers": self._place(network, config, edges) if on_dla else [],
+            "detailed": getattr(config.profiling_verbosity, "name", "") == "DETAILED",
+            "flags": sorted(config._flags),
+            "pools": config._pools,
+            "aux_streams": getattr(config, "max_aux_streams", None),
+            "ranges": {tensor.name: tensor._range for tensor in tensors if tensor._range},
+            "pins": {
+                x.name: x.precision.name for x in network._layers if getattr(x, "precision", 0)
+            },
+        }
+        model = _with_half_weights(parser._model) if "FP16" in config._flags else parser._model
+        plan = json.dumps(header).encode() + b"\n" + model.SerializeToString()
+        controls.builds.append({**header, "plan": plan})
+        return memoryview(plan)
+
+    def _edge(self, tensor):
+        (format,) = (f for f in self._trt.TensorFormat if tensor.allowed_formats == 1 << int(f))
+        return {"dtype": tensor.dtype.name, "format": format.name, "range": tensor._range}
+
+    def _objection(self, network, config, edges, on_dla):
+        controls, flags = self._trt._controls, config._flags
+        weak = controls.version < (11,)
+        quantized = any(layer._op.endswith("uantizeLinear") for layer in network._layers)
+        for name, edge in edges.items():
+            if _FORMAT_TYPES.get(edge["format"], edge["dtype"]) != edge["dtype"]:
+                return f"{name} has a format that its type cannot take."
+            # Newer headers call CHW16 a format of the DLA alone.
+            if edge["format"] == "CHW16" and not on_dla and controls.version >= (10, 8):
+                return "Error Code 2: Internal Error (no supported formats)"
+            if weak and edge["dtype"] == "HALF" and "FP16" not in flags:
+                return "fp16 precision has been set for a tensor, but is not configured."
+            if (
+                weak
+                and edge["dtype"] == "INT8"
+                and not ("INT8" in flags and (quantized or edge["range"]))
+            ):
+                return f"{name} is INT8, but has no dynamic range."
+            if quantized and edge["range"]:
+                return "Dynamic ranges cannot be used in a network with Q/DQ."
+        if weak and quantized and (on_dla or "INT8" not in flags):
+            return "Q/DQ needs the INT8 flag, and is not accepted on the DLA."
+        if weak and on_dla and not flags & {"FP16", "INT8"}:
+            return "DLA only supports FP16 and Int8 precision type."
+        if on_dla and "GPU_FALLBACK" not in flags:
+            return "A layer is not supported on DLA but GPU fallback is not enabled."
+        for name in (layer.name for layer in network._layers):
+            if name in controls.breaking and name not in config._on_gpu:
+                return f"Could not find any implementation for node {{ForeignNode[{name}]}}."
+        return None
+
+    def _time(self, network, config):
+        monitor = getattr(config, "progress_monitor", None)
+        timed = config._cache._timed if config._cache else set()
+        if monitor:
+            monitor.phase_start("Building engine", None, len(network._layers))
+        for step, layer in enumerate(network._layers):
+            self._trt._controls.timed += layer.name not in timed
+            timed.add(layer.name)
+            if monitor and not monitor.step_complete("Building engine", step):
+                return "The build was cancelled."
+        if monitor:
+            monitor.phase_finish("Building engine")
+        return None
+
+    def _place(self, network, config, edges):
+        log, refused = self._trt._log, self._trt._controls.off_the_dla | config._on_gpu
+        linear = [name for name, edge in edges.items() if edge["format"] == "LINEAR"]
+        placed = [[f"{name} to nvm", "Reformat"] for name in linear]
+        placed += [[f"{name} copy finish", "FinishNvmRegion"] for name in edges]
+        layers = [layer for layer in network._layers if layer._op not in _CONVERSIONS]
+        for moved, run in groupby(layers, lambda x: x._op in _NOT_ON_THE_DLA or x.name in refused):
+            names = [layer.name for layer in run]
+            if moved:
+                for name in set(names) - config._on_gpu:
+                    log("WARNING", f"Layer '{name}' (ACTIVATION): Unsupported on DLA.")
+                placed.append([f"PWN({', '.join(names)})", "PointWiseV2"])
+            else:
+                span = "...".join(dict.fromkeys([names[0], names[-1]]))
+                placed.append([f"{{ForeignNode[{span}]}}", "DLA"])
+            log("INFO", f"[{'Gpu' if moved else 'Dla'}Layer] {placed[-1][0]}")
+        return placed
+
+
+def _with_half_weights(model):
+    import onnx  # running plans must not need it
+
+    rounded = onnx.ModelProto()
+    rounded.CopyFrom(model)
+    for tensor in rounded.graph.initializer:
+        if tensor.data_type == onnx.TensorProto.FLOAT and len(tensor.dims) == 4:
+            values = onnx.numpy_helper.to_array(tensor).astype(np.float16).astype(np.float32)
+            tensor.CopyFrom(onnx.numpy_helper.from_array(values, tensor.name))
+    return rounded

@@ -1,0 +1,48 @@
+"""`make gpu-test`. Each part skips, with its reason, where its hardware is missing."""
+
+import pytest
+
+from jedic.backends import Unavailable
+from jedic.runtime.cuda.api import open_cuda
+from jedic.runtime.machine import this_target
+from jedic.runtime.tensorrt.library import RTX, TENSORRT, open_library
+from tests.hardware import nvrtc
+from tests.hardware.plans import DlaPlans, TensorRTPlans
+from tests.runtime.chains import name_of
+from tests.runtime.contract import DeviceContract
+
+pytestmark = pytest.mark.gpu
+
+
+def need(part, opener, *arguments):
+    try:
+        return opener(*arguments)
+    except Unavailable as absence:
+        pytest.skip(f"needs {part}: {absence.message}")
+
+
+class TestCudaDriver(DeviceContract):
+    @pytest.fixture
+    def backend(self):
+        need("a CUDA GPU", open_cuda)
+        try:
+            nvrtc.bindings("nvrtc", "nvrtc").nvrtcVersion()
+        except (ImportError, OSError, RuntimeError):
+            pytest.skip("needs NVRTC, from the CUDA toolkit or: pip install nvidia-cuda-nvrtc")
+        return name_of(nvrtc.OnRealGpu)
+
+
+class TestTensorRT(TensorRTPlans):
+    @pytest.fixture(autouse=True)
+    def _machine(self):
+        need("TensorRT on a GPU", open_cuda)
+        need("TensorRT", open_library, RTX if this_target().name == "rtx" else TENSORRT)
+
+
+class TestDla(DlaPlans):
+    @pytest.fixture(autouse=True)
+    def _machine(self):
+        if "dla0" not in this_target().devices:
+            pytest.skip(f"needs a DLA: this machine's target is {this_target()}")
+        need("a DLA", open_cuda)
+        need("a DLA", open_library, TENSORRT)

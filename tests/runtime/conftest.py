@@ -1,0 +1,1 @@
+from tests.doubles.machines import machines  # noqa: F401
