@@ -71,7 +71,7 @@ def configure(
     facts = {"darknet": isinstance(darknet, dict) and darknet, "task": properties.get("task")}
     model = Model(inputs, outputs, {key: value for key, value in facts.items() if value})
     name = _canonical(app) if app else _recognise(model)
-    application = _find(name)(model, options or {})
+    application = _create(name, model, options or {})
     if name == "tensors":
         if names is not None:
             raise InputError("bare tensors have no class names.", "Name an application with --app.")
@@ -81,8 +81,7 @@ def configure(
     if names is None:
         carried = metadata.get("class_names") or exported_names(properties.get("names", ""))
         fits = carried and application.classes in (0, len(carried))
-        usual = coco_names(application.classes) if isinstance(application, Detector) else []
-        names = carried if fits else usual
+        names = carried if fits else []
     _give_names(application, names)
     settings = _Settings(name, application.options, list(application.names), dict(model.facts))
     stored: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(settings))
@@ -115,33 +114,48 @@ def open_application(
             f"this bundle's application is the Python class {name}, which is not run unasked.",
             f"If you trust that code, add: --app {name}",
         )
-    kind = _find(name)
     # The same class may have moved, as from a laptop to the board.
     same = name.rpartition(":")[2] == stored.name.rpartition(":")[2]
-    chosen = dict(stored.options) if same else {}
-    if scoring and issubclass(kind, Detector):
-        chosen["threshold"] = SCORING_THRESHOLD
-    application = kind(Model(inputs, outputs, stored.facts), {**chosen, **(options or {})})
+    model, options = Model(inputs, outputs, stored.facts), options or {}
+    application = _create(name, model, options, stored.options if same else {}, scoring=scoring)
     if names is None and application.classes in (0, len(stored.names)):
         names = stored.names
     _give_names(application, [] if names is None else names)
     return application
 
 
+def _create(
+    name: str,
+    model: Model,
+    options: Mapping[str, Any],
+    stored: Mapping[str, Any] | None = None,
+    *,
+    scoring: bool = False,
+) -> Application:
+    kind = _find(name)
+    lowered = {"threshold": SCORING_THRESHOLD} if scoring and issubclass(kind, Detector) else {}
+    application = kind(model, {**(stored or {}), **lowered, **options})
+    if not _fills_every_input(name, model):
+        raise application.mismatch("a model whose only input is the image")
+    return application
+
+
+def _fills_every_input(name: str, model: Model) -> bool:
+    """DETR knows its mask, and a user's class may know more."""
+    return len(model.inputs) == 1 or name in ("detr", "tensors") or name not in BUILT_IN
+
+
 def _recognise(model: Model) -> str:
     if model.layout is None or not model.outputs:
         return "tensors"
     fitting = [name for name, kind in BUILT_IN.items() if kind.recognises(model)]
-    # Only DETR knows what to put in a second input.
-    return (
-        fitting[0]
-        if len(fitting) == 1 and (len(model.inputs) == 1 or "detr" in fitting)
-        else "tensors"
-    )
+    return fitting[0] if len(fitting) == 1 and _fills_every_input(fitting[0], model) else "tensors"
 
 
 def _give_names(application: Application, names: StrPath | Sequence[str]) -> None:
     listed = read_names(names)
+    if not listed and isinstance(application, Detector):
+        listed = coco_names(application.classes)
     if isinstance(application, Classify) and (len(listed), application.classes) == (1000, 1001):
         listed.insert(0, "background")
     if (len(listed), application.classes) == (80, 91):  # DETR's classes are COCO's ids

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from jedic import InputError
-from jedic.apps import open_application
+from jedic.apps import configure, open_application
 from jedic.apps.registry import BUILT_IN
 from tests.apps.making import application, settings_for, specs
 
@@ -42,6 +42,20 @@ def test_an_application_is_inferred_only_where_that_is_unambiguous(outputs, prop
 def test_a_model_that_does_not_fit_is_refused_with_its_shapes(app, outputs):
     with pytest.raises(InputError, match=r"needs .*\n.*takes input \[1, 3, 64, 64\]"):
         application(outputs, app)
+
+
+def test_a_second_input_is_never_left_unfilled():
+    model = [*IMAGE, *specs({"size": (1, 2)})], specs({"y": (1, 1000)}), {}, {}
+
+    assert configure(*model) is None
+    with pytest.raises(InputError, match="only input is the image"):
+        configure(*model, app="classify")
+
+
+def test_a_detector_that_is_chosen_at_run_time_gets_coco_s_names():
+    app = open_application(None, IMAGE, specs({"y": (1, 252, 85)}), app="yolov5")
+
+    assert app.name_of(16) == "dog"
 
 
 def test_misspelt_names_get_a_suggestion():
