@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Iterable, Sequence
@@ -75,6 +76,8 @@ def _check_outputs(outputs: Sequence[Path], inputs: Iterable[Path]) -> None:
             raise InputError(f"cannot write {path}: it is a folder.", "Give the name of a file.")
         if path.exists() and not path.is_file():
             continue  # such as /dev/null
+        if not os.access(next(p for p in (path, *path.resolve().parents) if p.exists()), os.W_OK):
+            raise InputError(f"cannot write {path}.", "Choose a place that you can write to.")
         if path.resolve() in taken:
             raise InputError(
                 f"writing {path} would overwrite {taken[path.resolve()]}.", "Name another file."

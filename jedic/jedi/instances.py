@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import threading
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import ExitStack
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from time import perf_counter
 from typing import Any, Iterable, Sequence
 
-from jedic.apps import Source, Statistics, run_bundle
+from jedic.apps import Source, Statistics, Writer, run_bundle
 from jedic.apps.runner import Progress
 from jedic.errors import InputError
 from jedic.files import StrPath
@@ -33,7 +33,7 @@ class Instance:
 @dataclass
 class Outcome:
     statistics: list[Statistics]  # of each instance
-    seconds: float  # for all of them, without compiling and loading
+    seconds: float  # for all of them, without compiling, loading and scoring
     power: Power | None = None
     results: list[Path] = field(default_factory=list)  # the files of a JEDI run
 
@@ -97,7 +97,7 @@ def run_instances(
     files = [Path(path).resolve() for each in instances if (path := each.options.get("results"))]
     if len(set(files)) < len(files):
         raise InputError("two instances would write one results file.", "Give each its own.")
-    stop = threading.Event()
+    stop, clocks = threading.Event(), [_Clock() for _ in instances]
 
     def run(index: int, pipeline: Pipeline) -> Statistics:
         def report(task: str, done: int, total: int | None) -> None:
@@ -105,22 +105,43 @@ def run_instances(
                 progress(f"Instance {index}" if len(instances) > 1 else task, done, total)
 
         each = instances[index]
-        return run_bundle(pipeline, each.source, stop=stop, progress=report, **each.options)
+        options = {**each.options, "writers": [*each.options.get("writers", ()), clocks[index]]}
+        try:
+            return run_bundle(pipeline, each.source, stop=stop, progress=report, **options)
+        except BaseException:
+            stop.set()
+            clocks[index].close()
+            raise
 
     with ExitStack() as opened:
         pipelines = [opened.enter_context(_open(each)) for each in instances]
-        power = None if power_log is None else opened.enter_context(recording(Path(power_log)))
-        begin = perf_counter()
-        with ThreadPoolExecutor(len(instances), "jedic-instance") as pool:
+        pool = opened.enter_context(ThreadPoolExecutor(len(instances), "jedic-instance"))
+        opened.callback(stop.set)  # however this ends, the pool can
+        with nullcontext() if power_log is None else recording(Path(power_log)) as power:
             runs = [pool.submit(run, *pair) for pair in enumerate(pipelines)]
             try:
-                wait(runs, return_when=FIRST_EXCEPTION)
+                for clock in clocks:
+                    clock.stopped.wait()
             except KeyboardInterrupt:
-                pass  # each instance reports that it was stopped
-            finally:
-                stop.set()
-        seconds = perf_counter() - begin
-    return Outcome([each.result() for each in runs], seconds, power)
+                stop.set()  # each instance reports that it was stopped
+        wait(runs)
+    statistics = [each.result() for each in runs]
+    begin = min(clock.end - each.seconds for clock, each in zip(clocks, statistics))
+    return Outcome(statistics, max(clock.end for clock in clocks) - begin, power)
+
+
+class _Clock(Writer):
+    """Notes when an instance's last frame is done: scoring is neither timed nor metered."""
+
+    def __init__(self) -> None:
+        self.end, self.stopped = 0.0, threading.Event()
+
+    def write(self, prepared: Any) -> None:
+        pass
+
+    def close(self) -> None:
+        self.end = perf_counter()
+        self.stopped.set()
 
 
 def _open(instance: Instance) -> Pipeline:

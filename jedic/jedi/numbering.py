@@ -101,8 +101,12 @@ class Numbering:
 
 def _parsed_steps(settings: Settings, graph: Graph) -> list[Step]:
     layers = {t.name: layer_of(node) for node in graph.nodes for t in writes(node)}
-    steps, layer = [], 0
-    for outputs in _parse(_any_tensorrt(settings), settings.existing("onnx_file_path")):
+    library, steps, layer = _any_tensorrt(settings), [], 0
+    log.info(
+        "layers are counted by the parser of %s %s; other versions may count differently.",
+        library.title, library.trt.__version__,
+    )  # fmt: skip
+    for outputs in _parse(library, settings.existing("onnx_file_path")):
         known = [name for name in outputs if layers.get(name) is not None]
         layer = (layers[known[0]] or 0) if known else layer
         steps.append(Step(layer, known[0] if known else None))

@@ -79,11 +79,13 @@ def recording(path: Path) -> Iterator[Power | None]:
             yield None
             return
         # Through a pipe, so that tegrastats ends with this process, however that ends.
-        power = Power()
-        reader = threading.Thread(target=_copy, args=(process.stdout, file, power), daemon=True)
+        power, heard = Power(), threading.Event()
+        arguments = process.stdout, file, power, heard
+        reader = threading.Thread(target=_copy, args=arguments, daemon=True)
         reader.start()
         try:
             yield power
+            heard.wait(_PATIENCE)  # a run shorter than one interval still gets that reading
         finally:
             if (status := process.poll()) is not None:
                 log.warning("tegrastats ended before the run did, with status %d.", status)
@@ -101,14 +103,16 @@ def _create(path: Path) -> IO[bytes]:
         ) from None
 
 
-def _copy(lines: IO[bytes], file: IO[bytes], power: Power) -> None:
+def _copy(lines: IO[bytes], file: IO[bytes], power: Power, heard: threading.Event) -> None:
     with lines:
         try:
             for line in lines:
                 power.add(line.decode(errors="replace"))
                 file.write(line)
+                heard.set()
         except (OSError, ValueError) as error:  # the disk is full, or the log was closed
             log.warning("the power log is cut short: %s", error)
+    heard.set()
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:

@@ -8,6 +8,8 @@ import sys
 import threading
 from pathlib import Path
 
+import cv2
+import numpy as np
 import pytest
 
 import jedic
@@ -52,6 +54,28 @@ def test_offset_and_sample_size_count_batches_and_wrap(shapes, keys, frames, ids
     assert (outcome.frames, image_ids("coco_results.json")) == (frames, ids)
     found = [json.dumps(record) for record in records("coco_results.json")]
     assert len(set(found)) == len(found)
+
+
+def test_an_onnx_classifier_is_scored_by_label_path(shapes):
+    graph = jedic.Graph()
+    x = graph.add_input("x", (1, 3, 8, 8))
+    with graph.append() as new:  # the class is the strongest of red, green and blue
+        graph.add_output(new.op("Flatten", new.op("GlobalAveragePool", x)))
+    graph.save("colour.onnx")
+    for path, bgr in {"red/a": (0, 0, 200), "blue/b": (200, 0, 0), "blue/c": (0, 200, 0)}.items():
+        Path("photos", path).parent.mkdir(parents=True, exist_ok=True)
+        cv2.imwrite(f"photos/{path}.png", np.full((20, 30, 3), bgr, np.uint8))
+    Path("labels.txt").write_text("red\ngreen\nblue\n")
+    keys = {
+        "app_type": "ImageClsOnnxApplication",
+        "onnx_file_path": "colour.onnx",
+        "image_preprocessing": "resize_crop",
+        "image_path": "photos",
+        "label_path": "labels.txt",
+        "sample_size": 3,
+    }
+    (statistics,) = run_config(write_config({**shapes, **keys})).statistics
+    assert statistics.scores["top-1"] == pytest.approx(2 / 3)
 
 
 def test_no_detections_make_an_empty_list(shapes):

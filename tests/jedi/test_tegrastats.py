@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import sys
 import time
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from jedic.apps import Statistics
-from jedic.jedi import Outcome, run_config
+from jedic.jedi import Outcome
 from jedic.jedi.tegrastats import Power, recording
 from tests.jedi.writing import write_config
 from tests.models.darknet.mutation import mutate
@@ -94,14 +95,11 @@ def test_a_recording_replaces_the_log_and_ends_its_process(tegrastats, tmp_path)
         os.kill(int(process), 0)
 
 
-def test_a_run_reports_power(shapes, tegrastats):
-    def wait_for_a_reading(task, done, total):
-        while task == "Running" and not Path("power.log").read_text():
-            time.sleep(0.01)
-
-    outcome = run_config(write_config(shapes), power_log="power.log", progress=wait_for_a_reading)
-    assert outcome.joules_per_frame == pytest.approx(28 * outcome.seconds / 8)
-    assert "GPU load: 99%" in outcome.lines()
+def test_even_a_short_run_reports_power(cli, shapes, tegrastats):
+    out = cli("run", "-c", write_config(shapes), "-p", "power.log").out
+    joules = float(re.search(r"Power: 28.00 W .*, (\S+) J per frame\nGPU load: 99%", out)[1])
+    seconds = float(re.search(r"inference time: (\S+)", out)[1])
+    assert joules == pytest.approx(28 * seconds / 8, rel=1e-3)
     assert Path("power.log").read_text().startswith(ORIN)
 
 

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from pathlib import Path
 
+from jedic.apps.names import read_names
 from jedic.errors import InputError
 from jedic.ir import Graph
 from jedic.models.darknet.cfg import read_cfg
 from jedic.models.darknet.network import build_graph
 from jedic.models.darknet.tkdnn import TkdnnFolder
 from jedic.models.darknet.weights import Weights, WeightsFile
-from jedic.text import read_text
 
 
 def load_darknet(
@@ -52,10 +53,7 @@ def _names_beside(cfg: Path, graph: Graph) -> list[str] | None:
     classes = heads[0]["classes"] if heads else graph.outputs[0].shape[1]
     fitting = {}
     for path in cfg.parent.glob("*.names"):
-        try:
-            lines = read_text(path, "class names").split("\n")
-        except InputError:
-            continue  # nobody asked for this file
-        if len(names := [line.strip() for line in lines if line.strip()]) == classes:
-            fitting[path.stem] = names
+        with suppress(InputError):  # nobody asked for this file
+            if len(names := read_names(path)) == classes:
+                fitting[path.stem] = names
     return next(iter(fitting.values())) if len(fitting) == 1 else fitting.get(cfg.stem)

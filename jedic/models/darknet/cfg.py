@@ -135,7 +135,7 @@ def read_cfg(path: Path) -> list[Section]:
             sections.append(Section(_SPELLINGS.get(kind, _shorten(kind)), str(path), number))
         elif sections and equals and re.fullmatch(r"\w{1,80}", key.strip()):
             entries = sections[-1].entries.setdefault(key.strip().lower(), [])
-            entries.append(Entry(value.strip(), number))
+            entries.append(Entry(value.strip().strip("\"'").strip(), number))
         else:
             expected = "[section] or key=value" if sections else "[net], which opens a darknet cfg"
             raise InputError(

@@ -29,7 +29,8 @@ _ELEMENTWISE: dict[str, Callable[..., Array]] = {
     "Softplus": lambda x: np.logaddexp(x, 0),
     "Tanh": np.tanh,
 }
-_RECTIFIERS = ("LeakyRelu", "Relu", "Softplus")
+# Values lean towards a rectifier's straight part, where errors do not grow from layer to layer.
+_LEAN = {"LeakyRelu": 0.9, "Relu": 1.1, "Softplus": 0.9}
 
 
 def seed_weights(graph: Graph, input_mean: float, input_spread: float) -> None:
@@ -79,8 +80,7 @@ def _seed_convolution(rng: np.random.Generator, conv: Node, typical: Array) -> A
     readers = (conv if norm is None else norm).outputs[0].outputs
     spread = rng.uniform(0.8, 1.2, filters).astype(np.float32)
     centre = rng.uniform(-0.4, 0.4, filters).astype(np.float32)
-    if any(is_op(reader, *_RECTIFIERS) for reader in readers):
-        centre += 0.9  # mostly on the straight part, where errors do not grow from layer to layer
+    centre += max((_LEAN.get(reader.op, 0) for reader in readers), default=0)
     if _is_residual(conv if norm is None else norm):
         spread, centre = spread / 2, centre / 2
     if any(is_op(reader, "Slice") for reader in readers):

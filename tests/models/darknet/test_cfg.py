@@ -46,6 +46,7 @@ UNTIDY = {
     "rules": lambda text: text.replace("\n\n", "\n------\n").encode(),
     "trailing commas": lambda text: text.replace("5,6", "5,6,").encode(),
     "whole floats": lambda text: text.replace("=21", "=+21.0").encode(),
+    "quotes": lambda text: re.sub("=(.*)", r'="\1"', text).encode(),
     "short names": lambda text: re.sub(r"\[(conv|max)\w+", r"[\1", text).encode(),
 }
 
