@@ -9,7 +9,7 @@ from jedic.backends.backend import Backend, BuildFailed, Built, Job, NodesRefuse
 from jedic.backends.placement import blamed_nodes, layers_in_words, read_placement
 from jedic.backends.progress import build_interruptibly
 from jedic.backends.timing import timing_cache
-from jedic.errors import InputError, JedicError
+from jedic.errors import JedicError
 from jedic.mapping import kind_of
 from jedic.runtime.manifest import Manifest
 from jedic.runtime.tensorrt.engines import RtxLoader, TensorRTLoader
@@ -32,12 +32,6 @@ class TensorRT(TensorRTLoader, Backend):
     def build(self, job: Job) -> Built:
         library = open_library(self.module)
         library.load_plugins(job.plugins)
-        for tensor in job.stage.inputs:
-            if tensor.static_shape is None:
-                raise InputError(
-                    f"the size of its input {tensor.name!r} depends on the data.",
-                    "TensorRT needs fixed inputs. Move the cut, or give this stage to the cpu.",
-                )
         on_dla = kind_of(job.device) == "dla"
         moved: dict[str, str] = {}  # nodes that the DLA's compiler refused late, and why
         while True:

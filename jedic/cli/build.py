@@ -20,11 +20,17 @@ if TYPE_CHECKING:
 BundleArgument = Annotated[Path, typer.Argument(metavar="BUNDLE", help="A compiled bundle.")]
 PluginOption = Annotated[
     Optional[List[Path]],
-    typer.Option(help="A library of custom operators, for TensorRT or ONNX Runtime. Repeatable."),
+    typer.Option(
+        "--plugin",
+        metavar="LIBRARY",
+        help="A library of custom operators, for TensorRT or ONNX Runtime. Repeatable.",
+    ),
 ]
 BackendOption = Annotated[
     Optional[str],
-    typer.Option(help="A back end for GPU and DLA stages: its name, or module:Class."),
+    typer.Option(
+        metavar="NAME", help="A back end for GPU and DLA stages: its name, or module:Class."
+    ),
 ]
 
 _log = logging.getLogger(__name__)
@@ -49,6 +55,8 @@ def command(
     backend: BackendOption = None,
 ) -> None:
     """Build a bundle's plans for this machine. Only what has changed is built."""
+    from jedic.cli.summary import print_bundle
+
     built = _build(
         bundle,
         strict=strict,
@@ -59,34 +67,11 @@ def command(
         plugins=plugin or (),
         backend=backend,
     )
-    stages = built.manifest.stages
-    plans = [
-        (i, kind, plan) for i, stage in enumerate(stages) for kind, plan in stage.plans.items()
-    ]
-    if not plans:
-        output.say(f"{bundle} needs no plans: all of its stages run on the CPU.")
-        return
-    output.table(
-        [">stage", "device", "plan", ">MB", ">loadables", ">layers moved", ">reformats"],
-        [
-            [
-                index,
-                kind,
-                plan.file,
-                f"{(built.path / plan.file).stat().st_size / 1e6:.1f}",
-                *(
-                    [plan.loadables, len(plan.fallbacks), len(plan.reformats)]
-                    if kind == "dla"
-                    else "---"
-                ),
-            ]
-            for index, kind, plan in plans
-        ],
-    )
-    output.say()
-    layouts = {name: layout for _, _, plan in plans for name, layout in plan.layouts.items()}
-    output.table(["tensor", "travels as"], layouts.items())
-    output.say(f"{bundle} is built. Check it with: jedic verify {shlex.quote(str(bundle))}")
+    print_bundle(built, with_warnings=False)
+    if any(stage.plans for stage in built.manifest.stages):
+        output.say(f"It is built. Check it with: jedic verify {shlex.quote(str(bundle))}")
+    else:
+        output.say("It needs no plans: all of its stages run on the CPU.")
 
 
 def ensure_built(

@@ -30,7 +30,7 @@ def command(
                 check.device,
                 check.tensor or "-",
                 f"{check.error:.1e}" if check.tensor else "-",
-                f"{check.tolerance:g}",
+                f"{check.tolerance:.2g}",
                 "ok" if check.passed else "DEPARTS",
             ]
             for check in verdict.checks

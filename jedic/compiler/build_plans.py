@@ -16,6 +16,7 @@ from jedic import __version__
 from jedic.backends.backend import Backend, BuildFailed, Built, Job, NodesRefused
 from jedic.backends.placement import layers_in_words
 from jedic.compiler.build_layouts import choose_layouts, choose_sram
+from jedic.compiler.build_rounding import record_rounding
 from jedic.compiler.options import Options
 from jedic.compiler.restage import move_to_cpu
 from jedic.errors import InputError, JedicError, listed
@@ -81,6 +82,8 @@ class PlanBuilder:
             self._manifest.stages[index].plans[kind] = msgspec.structs.replace(plan, file=file)
         shutil.rmtree(self._draft.folder / _SCRATCH, ignore_errors=True)
         self._check_loadables()
+        if any(plan.built_from not in self._previous for plan in plans.values()):
+            record_rounding(self._draft.folder, self._manifest, self._options.libraries)
 
     def _plan(self, index: int, kind: str) -> Plan:
         stage = self._manifest.stages[index]

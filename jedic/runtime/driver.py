@@ -4,7 +4,16 @@ from __future__ import annotations
 
 from typing import Any, Mapping, NamedTuple, Protocol, Sequence
 
+from jedic.errors import JedicError
 from jedic.runtime.sessions import Array
+
+
+class Stalled(JedicError):
+    def __init__(self, stage: int, timeout: float) -> None:
+        super().__init__(
+            f"stage {stage} has stalled: it did not finish a frame within {timeout:g} s.",
+            "If it is merely slow, raise the timeout; otherwise check the device: jedic doctor",
+        )
 
 
 class Slot(Protocol):
@@ -68,7 +77,8 @@ class Driver(Protocol):
     def streams(self) -> Sequence[Sequence[Stream]]:
         """Each stage's streams. Those of a duplicated stage alternate between its devices."""
 
-    def new_slot(self) -> Slot: ...
+    def new_slot(self, timeout: float) -> Slot:
+        """Allocate a slot. Getting the stages ready for it may take a run of each."""
 
     def new_event(self) -> Event: ...
 

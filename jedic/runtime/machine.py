@@ -24,13 +24,13 @@ def this_target() -> Target:
             return replace(target, tensorrt=_release(library), dla_cores=cores)
         return target
     try:
-        open_cuda()
+        cuda = open_cuda()
     except Unavailable:
         return TARGETS["cpu"]
     with suppress(Unavailable):
         return replace(TARGETS["gpu"], tensorrt=_release(open_library(TENSORRT)))
     with suppress(Unavailable):
-        open_library(RTX)
+        open_library(RTX).check_gpu(cuda.capability)
         return TARGETS["rtx"]
     return TARGETS["gpu" if installed_backends() else "cpu"]
 

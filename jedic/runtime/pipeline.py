@@ -15,7 +15,7 @@ from jedic.files import StrPath
 from jedic.mapping import whole_number
 from jedic.runtime.batches import Frame, Row, pad_batch, rows, write_frame
 from jedic.runtime.bundle import Bundle
-from jedic.runtime.driver import Slot
+from jedic.runtime.driver import Slot, Stalled
 from jedic.runtime.flow import Flow
 from jedic.runtime.loading import Loaded
 from jedic.runtime.manifest import Manifest
@@ -75,8 +75,9 @@ class Pipeline:
         )
         try:
             self._scheduler = Scheduler(loaded.driver, buffers, timeout, timeline)
-        except BaseException:
-            loaded.close()
+        except BaseException as error:
+            stalled = isinstance(error, Stalled)
+            Ending(loaded.close).ask(_PATIENCE_WHEN_STALLED if stalled else timeout)
             raise
         self.is_reference = loaded.is_reference
         self._flows: set[Flow[Any, Any]] = set()

@@ -41,6 +41,7 @@ class Plan(msgspec.Struct, kw_only=True):
     layouts: Dict[str, Layout] = {}
     kept_linear: List[str] = []  # tensors denied a vector format, by a builder or by the user
     plugins: List[str] = []  # file names only: a bundle never makes jedic load a library
+    rounding: float = 0.0  # the error that simulated FP16 has reached here in the self-test
     # Read back from a DLA plan after its build:
     loadables: int = 0
     fallbacks: List[Fallback] = []

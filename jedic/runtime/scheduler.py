@@ -9,7 +9,7 @@ from time import perf_counter
 from typing import Sequence
 
 from jedic.errors import JedicError
-from jedic.runtime.driver import Driver, Event, Slot
+from jedic.runtime.driver import Driver, Event, Slot, Stalled
 from jedic.runtime.sessions import Array
 from jedic.runtime.timeline import Span, Timeline
 
@@ -43,7 +43,8 @@ class Scheduler:
         self._batches = count()
         self._free: SimpleQueue[Ticket | None] = SimpleQueue()  # None wakes those who wait
         for _ in range(buffers):
-            self._free.put(Ticket(driver.new_slot(), [driver.new_event() for _ in self._turns]))
+            events = [driver.new_event() for _ in self._turns]
+            self._free.put(Ticket(driver.new_slot(timeout), events))
         # Streams are not thread-safe, and a wait must follow its record.
         self._submitting = threading.Lock()
         self._stopping = threading.Lock()
@@ -121,11 +122,7 @@ class Scheduler:
         return JedicError(f"the pipeline was stopped by {reason!r}.", "Open a new one.")
 
     def _stall(self, ticket: Ticket) -> JedicError:
-        done = sum(event.synchronize(0) for event in ticket.events[:-1])
-        error = JedicError(
-            f"stage {done} has stalled: it did not finish a frame within {self._timeout:g} s.",
-            "If it is merely slow, raise the timeout; otherwise check the device: jedic doctor",
-        )
+        error = Stalled(sum(event.synchronize(0) for event in ticket.events[:-1]), self._timeout)
         self.stop(error)
         self.stalled = True
         return error

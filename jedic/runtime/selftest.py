@@ -11,15 +11,19 @@ import numpy as np
 from jedic.errors import JedicError
 from jedic.files import StrPath
 from jedic.runtime.bundle import Bundle
-from jedic.runtime.driver import Driver, Event
+from jedic.runtime.compare import relative_error
+from jedic.runtime.driver import Driver, Event, Stalled
 from jedic.runtime.loading import Loaded
-from jedic.runtime.manifest import Manifest, Stage
+from jedic.runtime.manifest import Manifest, Stage, TensorSpec
 from jedic.runtime.sessions import Array
 from jedic.runtime.workers import Ending
 
 # Relative L2 errors. Rounding stays well below them; a wrong layout or scale gives about 1.
 # An INT8 run rounds some values the other way than the stored one did, and each is a whole step.
 TOLERANCES = {"fp32": 1e-3, "fp16": 5e-2, "int8": 0.25}
+
+_HEADROOM = 4  # over simulated FP16, which rounds weights but few sums
+_MOST = 0.5
 
 _TIMEOUT = 300.0
 _CLOSING_SECONDS = 10.0
@@ -51,7 +55,7 @@ class Verdict:
                 raise JedicError(
                     f"stage {check.stage} on {check.device} is the first to depart from the "
                     f"reference: {check.tensor!r} is off by {check.error:.3g} (relative L2), where "
-                    f"{check.tolerance:g} is allowed.",
+                    f"{check.tolerance:.2g} is allowed.",
                     "Give that stage a higher --precision or another device, and compile again.",
                 )
 
@@ -74,10 +78,16 @@ def verify(
     return Verdict(len(manifest.files), checks, loaded.is_reference, skipped)
 
 
+def is_selection(tensor: TensorSpec) -> bool:
+    """Tell whether a last bit can change the tensor altogether, as with indices or NMS results."""
+    return tensor.static_shape is None or np.dtype(tensor.dtype).kind != "f"
+
+
 def _run(
     manifest: Manifest, driver: Driver, expected: Mapping[str, Array], is_reference: bool
 ) -> tuple[list[StageCheck], list[str]]:
-    slots = [driver.new_slot(), driver.new_slot()]  # two, to show that each gets its own addresses
+    # Two, to show that each gets its own addresses.
+    slots = [driver.new_slot(_TIMEOUT) for _ in range(2)]
     event = driver.new_event()
     worst: dict[tuple[int, str], StageCheck] = {}
     skipped: dict[str, None] = {}
@@ -93,11 +103,10 @@ def _run(
             tolerance = max(tolerance, _tolerance(stage, stream.device, is_reference))
             errors = {}
             for spec in stage.outputs:
-                selected = spec.static_shape is None or np.dtype(spec.dtype).kind != "f"
-                if selected and tolerance > TOLERANCES["fp32"]:
+                if is_selection(spec) and tolerance > TOLERANCES["fp32"]:
                     skipped[spec.name] = None
                 else:
-                    errors[spec.name] = _relative_error(slot.peek(spec.name), expected[spec.name])
+                    errors[spec.name] = relative_error(slot.peek(spec.name), expected[spec.name])
             tensor = max(errors, key=errors.__getitem__, default=None)
             check = StageCheck(index, stream.device, tensor, errors.get(tensor or "", 0), tolerance)
             key = (index, stream.device)
@@ -115,20 +124,11 @@ def _finish(event: Event, stage: int, device: str) -> None:
             raise
         raise JedicError(f"{name} failed: {error.message}", "Check it with: jedic doctor") from None
     if not finished:
-        raise JedicError(f"{name} has stalled.", "Check the device with: jedic doctor")
+        raise Stalled(stage, _TIMEOUT)
 
 
 def _tolerance(stage: Stage, device: str, is_reference: bool) -> float:
     in_float32 = stage.precision == "fp16" and (is_reference or device == "cpu")
-    return TOLERANCES["fp32" if in_float32 else stage.precision]
-
-
-def _relative_error(actual: Array, expected: Array) -> float:
-    if actual.shape != expected.shape:
-        return float("inf")
-    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
-    finite = np.isfinite(expected)
-    if not np.array_equal(np.isfinite(actual), finite):
-        return float("inf")
-    difference = float(np.linalg.norm(actual[finite] - expected[finite]))
-    return difference / (float(np.linalg.norm(expected[finite])) or 1.0)
+    usual = TOLERANCES["fp32" if in_float32 else stage.precision]
+    plans = [] if is_reference else stage.plans.values()
+    return max([usual, *(min(_HEADROOM * plan.rounding, _MOST) for plan in plans)])

@@ -62,7 +62,7 @@ class ThreadDriver:
                 lane = _HostLane(stage, program)
                 self.streams[index].append(ThreadStream(index, device, number, lane))
 
-    def new_slot(self) -> HostSlot:
+    def new_slot(self, timeout: float) -> HostSlot:
         return HostSlot(self._manifest)
 
     def new_event(self) -> ThreadEvent:

@@ -37,8 +37,8 @@ def test_a_bundle_from_a_laptop_is_finished_on_the_board(machines, portable, cli
 
     report = cli("build", portable).out
 
-    assert re.search(r"r1 +float16 CHW16, 2,048 bytes", report)
-    assert re.search(r"x +float32 LINEAR, 768 bytes", report)
+    assert re.search(r"r1: float16 CHW16, 2,048 bytes", report)
+    assert re.search(r"x: float32 LINEAR, 768 bytes", report)
     files = sorted(path.read_bytes() for path in (portable / "plans").iterdir())
     assert files == sorted(each["plan"] for each in board.trt.builds)
 

@@ -6,6 +6,7 @@ from itertools import count
 
 import numpy as np
 import pytest
+from onnx import helper
 
 import jedic
 from jedic import JedicError, Pipeline
@@ -13,7 +14,7 @@ from jedic.runtime.cuda.lanes import CudaFence, DeviceLane
 from jedic.runtime.selftest import verify
 from jedic.runtime.sessions import Session
 from jedic.runtime.tensorrt import engines
-from tests.backends.models import frames, with_determinant, with_selection, worst_error
+from tests.backends.models import frames, save, with_determinant, with_selection, worst_error
 from tests.doubles.machines import JETPACKS, WITH_DLA
 
 FP16_ERROR = 3e-3
@@ -177,6 +178,24 @@ def test_a_refused_operator_falls_back_when_the_board_builds(
             "gpu",
         ]
         assert worst_error(source, pipeline) < FP16_ERROR
+
+
+@pytest.mark.parametrize("refused", ["NonZero", "Transpose"])
+def test_a_fallback_takes_data_sized_tensors_whole(machines, compiled, tmp_path, refused):
+    machines.jetson().trt.unparsed = {refused}
+    nodes = [
+        helper.make_node("Floor", ["x"], ["whole"], "floor"),
+        helper.make_node("NonZero", ["whole"], ["found"], "find"),
+        helper.make_node("Transpose", ["found"], ["places"], "turn"),
+        helper.make_node("GatherND", ["x", "places"], ["y"], "pick"),
+    ]
+    source = save(tmp_path / "pick.onnx", nodes, [("y", 1, [None])])
+    inputs = [x * gain for x, gain in zip(frames(4), [2, 0.5, 9, 1.2])]
+
+    with Pipeline(compiled("gpu", source, precision="fp32")) as pipeline:
+        assert [stage.devices for stage in pipeline.bundle.manifest.stages] == [["gpu"], ["cpu"]]
+        for x, outputs in zip(inputs, pipeline.map(inputs)):
+            np.testing.assert_array_equal(outputs["y"], x[x >= 1])
 
 
 def test_cuda_graphs_can_be_turned_off_or_fail_without_harm(machines, compiled, model, caplog):

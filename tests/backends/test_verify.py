@@ -5,10 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from onnx import helper
 
 from jedic import JedicError
 from jedic.runtime.selftest import verify
-from tests.backends.models import frames, with_selection
+from tests.backends.models import frames, save, with_selection
 from tests.doubles.tensorrt import runtime
 
 
@@ -38,6 +39,22 @@ def test_the_first_stage_that_departs_is_named(machines, compiled, cli, monkeypa
 
     assert "stage 1 on dla1 is the first to depart from the reference: 'r3'" in outcome.err
     assert outcome.out.count("DEPARTS") == 2
+
+
+def test_a_model_that_is_sensitive_to_fp16_is_allowed_for(machines, compiled, tmp_path):
+    machines.jetson()
+    nearly_cancelling = np.float32([1.0004, -1, 0.004]).reshape(1, 3, 1, 1)
+    nodes = [
+        helper.make_node("Conv", ["x", "copy"], ["same"], "copies"),
+        helper.make_node("Conv", ["same", "w"], ["y"], "difference"),
+    ]
+    weights = {"copy": np.ones((3, 3, 1, 1), np.float32), "w": nearly_cancelling}
+    source = save(tmp_path / "touchy.onnx", nodes, [("y", 1, (1, 1, 8, 8))], weights)
+
+    (check,) = verify(compiled("gpu", source)).checks
+
+    assert check.error == pytest.approx(0.0004 / 0.0044, rel=0.01)  # FP16 has no 1.0004
+    assert check.passed
 
 
 def test_a_fault_on_the_device_gets_an_owner(machines, compiled):

@@ -45,8 +45,8 @@ class Calls:
         assert device == 0
 
     def cudaGetDeviceProperties(self, device):
-        integrated = int(self._gpu.integrated)
-        return SimpleNamespace(name=b"Double", major=8, minor=7, integrated=integrated)
+        integrated, (major, minor) = int(self._gpu.integrated), self._gpu.capability
+        return SimpleNamespace(name=b"Double", major=major, minor=minor, integrated=integrated)
 
     def cudaDriverGetVersion(self):
         return 12060

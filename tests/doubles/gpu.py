@@ -87,6 +87,7 @@ class Stream:
 class Gpu:
     def __init__(self, integrated=True):
         self.integrated = integrated
+        self.capability = (8, 7) if integrated else (8, 6)
         self.lock = threading.RLock()
         self.faults = []
         self.counts = Counter()  # of calls, and of queued work by name

@@ -5,7 +5,7 @@ import pytest
 from jedic.backends import Unavailable
 from jedic.runtime.cuda.api import open_cuda
 from jedic.runtime.machine import this_target
-from jedic.runtime.tensorrt.library import RTX, TENSORRT, open_library
+from jedic.runtime.tensorrt.library import TENSORRT, open_library
 from tests.hardware import nvrtc
 from tests.hardware.plans import DlaPlans, TensorRTPlans
 from tests.runtime.chains import name_of
@@ -36,7 +36,8 @@ class TestTensorRT(TensorRTPlans):
     @pytest.fixture(autouse=True)
     def _machine(self):
         need("TensorRT on a GPU", open_cuda)
-        need("TensorRT", open_library, RTX if this_target().name == "rtx" else TENSORRT)
+        if this_target().name != "rtx":
+            need("TensorRT", open_library, TENSORRT)
 
 
 class TestDla(DlaPlans):

@@ -64,6 +64,15 @@ def test_a_stalled_stage_is_named_and_freed_once_it_ends(opened, gpu, monkeypatc
     eventually(lambda: not gpu.handles)
 
 
+def test_a_stall_while_opening_does_not_hang(opened, gpu, monkeypatch):
+    monkeypatch.setattr("jedic.runtime.pipeline._PATIENCE_WHEN_STALLED", 0.01)
+    gpu.stalled = "stage 2"
+    with pytest.raises(JedicError, match="stage 2 has stalled"):
+        opened(timeout=0.5)
+    gpu.stalled = None
+    eventually(lambda: not gpu.handles)
+
+
 @pytest.mark.parametrize("split", ["gpu:dla0+dla1:gpu", "gpu:gpu:cpu"])
 def test_a_fault_on_the_device_gives_one_error(opened, gpu, split):
     with opened(split) as pipeline:

@@ -1,7 +1,7 @@
 import pytest
 
 from jedic import InputError, JedicError, Pipeline
-from jedic.runtime import registry
+from jedic.runtime import loadables, registry
 from jedic.runtime.board import find_board
 from jedic.runtime.machine import this_target
 from jedic.runtime.plugins import backend_plugins, onnxruntime_plugins
@@ -34,6 +34,13 @@ def test_the_best_back_end_decides_elsewhere(machines, tensorrt, name):
     assert str(this_target()) == name
 
 
+def test_rtx_is_not_chosen_for_a_gpu_that_it_cannot_serve(machines, tmp_path, caplog):
+    machines.workstation("rtx").gpu.capability = (9, 0)
+    assert this_target().name == "cpu"
+    Pipeline(chain(tmp_path / "a", "gpu", target="rtx")).close()
+    assert "reference run on ONNX Runtime (CPU), as TensorRT-RTX does not support" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("compatible", "target"),
     [
@@ -59,7 +66,8 @@ def test_off_the_board_a_bundle_runs_as_a_reference(machines, machine, tmp_path,
     assert "reference run" in caplog.text
 
 
-def test_reference_runs_warn_of_the_limit_on_loadables(machines, tmp_path, caplog):
+def test_reference_runs_warn_of_the_limit_on_loadables(machines, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(loadables, "PREDICTED", loadables.Ledger())
     bundle = chain(tmp_path / "a", "dla0", loadables=9)
     with Pipeline(bundle):
         assert "would refuse" not in caplog.text

@@ -52,7 +52,7 @@ class CudaDriver:
             self.close()
             raise
 
-    def new_slot(self) -> CudaSlot:
+    def new_slot(self, timeout: float) -> CudaSlot:
         fences = [CudaFence(self._cuda, self._new_cuda_event, self._origin) for _ in self.streams]
         slot = CudaSlot(self._manifest, self._device_outputs, fences)
         self._slots.append(slot)
@@ -60,7 +60,7 @@ class CudaDriver:
             slot.tensors[need.spec.name] = tensor = Tensor(self._heap, need)
             tensor.allocate()
         for lane in self._lanes:
-            lane.prepare(slot)
+            lane.prepare(slot, timeout)
         return slot
 
     def new_event(self) -> ThreadEvent:

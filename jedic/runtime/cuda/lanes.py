@@ -10,10 +10,9 @@ from jedic.errors import JedicError, first_line
 from jedic.runtime.cuda.api import Cuda, CudaError
 from jedic.runtime.cuda.arrays import DeviceArray, Heap
 from jedic.runtime.cuda.slots import CudaSlot
+from jedic.runtime.driver import Stalled
 from jedic.runtime.manifest import Stage
 from jedic.runtime.programs import CudaProgram, HostProgram
-
-_WARM_UP_SECONDS = 300.0
 
 _log = logging.getLogger(__name__)
 
@@ -64,7 +63,7 @@ class DeviceLane:
         self._captures = stage.cuda_graph and program.capturable and sized and not self._copies
         self._graphs: dict[CudaSlot, Any] = {}  # a graph holds its addresses: one for each slot
 
-    def prepare(self, slot: CudaSlot) -> None:
+    def prepare(self, slot: CudaSlot, timeout: float) -> None:
         """Do ahead of the first frame whatever allocates or captures."""
         arrays = self._arrays(slot)
         if self._copies and not self._own:
@@ -74,11 +73,8 @@ class DeviceLane:
         if not self._captures:
             return
         self._enqueue(arrays)  # TensorRT puts off set-up until a run, and that cannot be captured
-        if not self._cuda.wait_for_stream(self._stream, _WARM_UP_SECONDS):
-            raise JedicError(
-                f"stage {self._index} has stalled in its first run.",
-                "Check the device with: jedic doctor",
-            )
+        if not self._cuda.wait_for_stream(self._stream, timeout):
+            raise Stalled(self._index, timeout)
         try:
             self._graphs[slot] = self._cuda.capture(self._stream, lambda: self._enqueue(arrays))
         except JedicError as error:

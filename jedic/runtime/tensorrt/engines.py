@@ -32,8 +32,8 @@ class TensorRTLoader(Loader):
             raise Unavailable(
                 "this machine is not a Jetson.", "Copy the bundle to the board, and build it there."
             )
-        open_cuda()
-        library = open_library(self.module)
+        cuda, library = open_cuda(), open_library(self.module)
+        library.check_gpu(cuda.capability)
         devices = {device for stage in manifest.stages for device in stage.devices}
         if wanted := sorted(device for device in devices if kind_of(device) == "dla"):
             # Without this, TensorRT would build and run such a stage on the GPU and say nothing.

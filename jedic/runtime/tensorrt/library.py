@@ -42,7 +42,7 @@ _TYPES = {
 
 class Library:
     def __init__(self, trt: Any, rtx: bool) -> None:
-        self.trt = trt
+        self.trt, self._rtx = trt, rtx
         self.title = "TensorRT-RTX" if rtx else "TensorRT"
         self.version = tuple(int(part) for part in re.findall(r"\d+", trt.__version__))
         if not rtx and self.version < (8, 5):
@@ -59,6 +59,16 @@ class Library:
         self.log = Log(trt)
         trt.init_libnvinfer_plugins(self.log.logger, "")
         self._plugins: dict[Path, ctypes.CDLL] = {}
+
+    def check_gpu(self, capability: str) -> None:
+        """TensorRT-RTX serves only the GPUs that it lists: no Jetson, and no H100."""
+        if self._rtx and not hasattr(
+            self.trt.ComputeCapability, f"SM{capability.replace('.', '')}"
+        ):
+            raise Unavailable(
+                f"TensorRT-RTX does not support this GPU (SM {capability}).",
+                "Install TensorRT itself, and compile for this machine: leave out --target.",
+            )
 
     def network_flags(self) -> int:
         if self._level >= (10,):

@@ -60,6 +60,8 @@ def make_tensorrt(gpu, version, dla_cores=0, rtx=False):
     trt._Severity = _Member("Severity", ["INTERNAL_ERROR", "ERROR", "WARNING", "INFO", "VERBOSE"])
     for name, members in enums(controls.version).items():
         setattr(trt, name, _Member(name, members))
+    if rtx:
+        trt.ComputeCapability = _Member("ComputeCapability", {"SM75": 75, "SM86": 86})
     for module in (builder, network, runtime):
         for name, cls in inspect.getmembers(module, inspect.isclass):
             if cls.__module__ == module.__name__ and offered(cls, controls.version):

@@ -114,7 +114,7 @@ class Builder:
                 x.name: x.precision.name for x in network._layers if getattr(x, "precision", 0)
             },
         }
-        model = _with_half_weights(parser._model) if "FP16" in config._flags else parser._model
+        model = _executable(parser._model, half="FP16" in config._flags)
         plan = json.dumps(header).encode() + b"\n" + model.SerializeToString()
         controls.builds.append({**header, "plan": plan})
         return memoryview(plan)
@@ -187,13 +187,19 @@ class Builder:
         return placed
 
 
-def _with_half_weights(model):
+def _executable(parsed, half):
     import onnx  # running plans must not need it
 
-    rounded = onnx.ModelProto()
-    rounded.CopyFrom(model)
-    for tensor in rounded.graph.initializer:
-        if tensor.data_type == onnx.TensorProto.FLOAT and len(tensor.dims) == 4:
+    model = onnx.ModelProto()
+    model.CopyFrom(parsed)
+    for tensor in model.graph.initializer:
+        if half and tensor.data_type == onnx.TensorProto.FLOAT and len(tensor.dims) == 4:
             values = onnx.numpy_helper.to_array(tensor).astype(np.float16).astype(np.float32)
             tensor.CopyFrom(onnx.numpy_helper.from_array(values, tensor.name))
-    return rounded
+    # ONNX Runtime 1.19 quantizes FP16 inexactly, so give it float32.
+    for place, node in reversed(list(enumerate(model.graph.node))):
+        for index in (0, 1) if node.op_type == "QuantizeLinear" else ():
+            source, node.input[index] = node.input[index], f"{node.name}/wide{index}"
+            cast = onnx.helper.make_node("Cast", [source], [node.input[index]], to=1)
+            model.graph.node.insert(place, cast)
+    return model
