@@ -12,9 +12,9 @@ from typing import Any, Iterable, Sequence
 
 from jedic.apps import Source, Statistics, Writer, run_bundle
 from jedic.apps.runner import Progress
+from jedic.apps.tegrastats import Power, recording
 from jedic.errors import InputError
 from jedic.files import StrPath
-from jedic.jedi.tegrastats import Power, recording
 from jedic.runtime.pipeline import Pipeline
 
 _OF_THE_PIPELINE = ("backend", "buffers", "plugins")

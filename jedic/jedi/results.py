@@ -61,6 +61,9 @@ class _Part(Writer):
             self._seen.add(key)
             self._keep(records)
 
+    def write_empty(self) -> None:
+        self._keep(b"")
+
     def _keep(self, records: bytes) -> None:
         self._file.write(records)
 

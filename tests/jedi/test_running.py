@@ -101,6 +101,8 @@ def test_an_unreadable_image_is_skipped_and_shows_in_the_status(cli, shapes, pic
     config = write_config({**shapes, "image_path": "list.txt", "sample_size": 2})
     assert "0009.jpg" in cli("run", "-c", config, status=2).err
     assert image_ids("coco_results.json") == [2]
+    cli("run", "-c", write_config({**shapes, "image_path": "list.txt", "sample_size": 1}), status=2)
+    assert records("coco_results.json") == []
 
 
 @pytest.mark.parametrize("flag", ["-r", "-p", "-t"])

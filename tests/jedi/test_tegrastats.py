@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from jedic.apps import Statistics
+from jedic.apps.tegrastats import Power, recording
 from jedic.jedi import Outcome
-from jedic.jedi.tegrastats import Power, recording
 from tests.jedi.writing import write_config
 from tests.models.darknet.mutation import mutate
 
