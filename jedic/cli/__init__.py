@@ -13,20 +13,37 @@ from typing_extensions import Annotated
 
 from jedic import __version__
 from jedic.cli import output
+from jedic.cli.options import type_hints
 from jedic.errors import InputError, JedicError, first_line
 
 # Each is a module of this package with a `command`: a function, or a Typer of subcommands.
-_COMMANDS = ("compile", "convert", "inspect", "build", "verify", "run", "models", "doctor", "demo")
+_COMMANDS = (
+    "compile",
+    "convert",
+    "inspect",
+    "build",
+    "verify",
+    "run",
+    "bench",
+    "tune",
+    "export",
+    "models",
+    "doctor",
+    "demo",
+)
+
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _name in _COMMANDS:
-    if not os.path.exists(f"{os.path.dirname(__file__)}/{_name}.py"):  # WIP
-        continue
     _command = import_module(f"{__name__}.{_name}").command
     if isinstance(_command, typer.Typer):
         app.add_typer(_command, name=_name)
     else:
         app.command(_name)(_command)
+# On Python 3.8, Typer loses the options of annotations that are still text.
+for _group in (app, *(group.typer_instance for group in app.registered_groups)):
+    for _info in _group.registered_commands if _group else ():
+        _info.callback.__annotations__ = type_hints(_info.callback)
 
 
 def _print_version(asked: bool) -> None:
@@ -46,6 +63,9 @@ def _root(
     ] = False,
 ) -> None:
     """Split a vision model across a Jetson's GPU and DLA cores, and run it as a pipeline."""
+
+
+_root.__annotations__ = type_hints(_root)
 
 
 def main(arguments: Optional[Sequence[str]] = None) -> None:

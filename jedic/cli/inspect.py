@@ -37,7 +37,7 @@ def command(
     if Path(subject).is_dir() or subject.rstrip("/").endswith(".jedic"):
         if given:
             raise InputError(
-                f"--{next(iter(given)).replace('_', '-')} applies to a model, and {subject} is a bundle.",
+                f"--{next(iter(given)).replace('_', '-')} is for a model; {subject} is a bundle.",
                 "Leave it out, or inspect the model.",
             )
         _inspect_bundle(Path(subject), as_json, html)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import List, Optional
+from types import SimpleNamespace
+from typing import Any, List, Optional
 
 from typer import Argument, Option
-from typing_extensions import Annotated
+from typing_extensions import Annotated, get_type_hints
 
 Text = Optional[str]
 Texts = Optional[List[str]]
@@ -48,3 +49,10 @@ MaxLatency = Annotated[
     Optional[float], Option(metavar="MS", help="With --split auto: the longest a frame may take.")
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def type_hints(function: Any) -> dict[str, Any]:
+    """Return a function's annotations as objects, and otherwise as they were written."""
+    # Given the function itself, Python 3.8 would wrap those with a default of None in Optional.
+    holder = SimpleNamespace(__annotations__=function.__annotations__)
+    return get_type_hints(holder, function.__globals__, include_extras=True)

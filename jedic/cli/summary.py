@@ -13,6 +13,7 @@ from jedic.runtime.manifest import Accuracy, Manifest, Report, Stage, TensorSpec
 from jedic.wording import layer_ranges, size
 
 SEEDED = "The weights are seeded, not trained: good for timing and checks, and for nothing else."
+_BASIS = {True: "measured", False: "estimated"}
 
 
 def bundle_json(bundle: Bundle) -> dict[str, Any]:
@@ -64,6 +65,14 @@ def print_bundle(bundle: Bundle, *, with_warnings: bool) -> None:
 
 
 def print_stages(stages: Sequence[Stage], boundaries: Mapping[str, str], report: Report) -> None:
+    if report.candidates:
+        output.table(
+            ["candidate", "streams", ">images/s", ">latency ms", ""],
+            (
+                [c.split, c.streams, f"{c.fps:.1f}", f"{c.latency_ms:.1f}", _BASIS[c.measured]]
+                for c in report.candidates
+            ),
+        )
     for cut in report.cuts:
         output.say(f"Cut {cut}")
     total = sum(stage.macs for stage in stages) or 1
@@ -85,10 +94,10 @@ def print_stages(stages: Sequence[Stage], boundaries: Mapping[str, str], report:
     columns = [">stage", "device", "precision", ">streams", "layers", ">work"]
     output.table([*columns, *([">est. ms"] if estimated else []), "crossing the cut"], rows)
     if report.estimated_fps is not None:
-        line = f"Estimated, not measured: {report.estimated_fps:.0f} images/s"
+        line = f"Estimated, not measured: {report.estimated_fps:.1f} images/s"
         line += f", bound by {report.bottleneck}" if report.bottleneck else ""
         if report.estimated_gpu_only_fps is not None:
-            line += f"; on the GPU alone, {report.estimated_gpu_only_fps:.0f} images/s"
+            line += f"; on the GPU alone, {report.estimated_gpu_only_fps:.1f} images/s"
         output.say(f"{line}.")
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from jedic.errors import JedicError
 from jedic.ir import Graph
 from jedic.ir.nodes import Array, walk
-from jedic.ir.samples import relative_error
+from jedic.runtime.compare import relative_error
 from jedic.runtime.draft import Draft
 from jedic.runtime.manifest import Manifest, SelfTest
 from jedic.runtime.sessions import Session

@@ -39,7 +39,8 @@ class FrameReader:
 
     def collect(self, option: str, source: Any) -> list[Frame]:
         """Read a folder, a list file, arrays or an iterable once, and return what is usable."""
-        frames, unreadable = [], []
+        frames: list[Frame] = []
+        unreadable = []
         for path, is_image in self._files(option, source):
             arrays = self._empty(1)
             try:
@@ -66,7 +67,7 @@ class FrameReader:
         return frames
 
     def batches(self, frames: Sequence[Frame]) -> Iterator[tuple[dict[str, Array], list[Any]]]:
-        """Yield the model's inputs, and each frame's context. A last, short batch repeats frames."""
+        """Yield the model's inputs, and each frame's context. A short batch repeats frames."""
         for start in range(0, len(frames), self.batch):
             group, arrays = frames[start : start + self.batch], self._empty(self.batch)
             contexts = [
@@ -119,7 +120,8 @@ class FrameReader:
         shapes = {name: array.shape for name, array in self._empty(1).items()}
         if not isinstance(item, Mapping):
             item, first = np.asarray(item), self._inputs[0]
-            if item.dtype == np.uint8 != first.dtype and item.ndim >= 3 and item.shape[-1] == 3:
+            pixels = item.dtype == np.uint8 and item.ndim >= 3 and item.shape[-1] == 3
+            if pixels and first.dtype != "uint8":
                 self._require_images(option)
                 yield from ((self._save([x]), True) for x in item.reshape(-1, *item.shape[-3:]))
                 return

@@ -9,9 +9,11 @@ from typing import Sequence
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from jedic.compiler.estimating import add_estimates, resolve_auto
 from jedic.compiler.options import Options
+from jedic.compiler.outline import batch_size
 from jedic.compiler.placing import place_on_dla, start_placement
-from jedic.compiler.planning import choose_target
+from jedic.compiler.planning import choose_target, is_auto
 from jedic.compiler.source import source_graph
 from jedic.compiler.stages import assignment_of, describe_stages
 from jedic.errors import choose
@@ -75,13 +77,18 @@ def inspect_model(model: StrPath | Graph, options: Options) -> Inspection:
     )
     stages, report = [], Report()
     if options.split is not None:
+        batch = batch_size(graph.inputs, graph.outputs)
+        if is_auto(options.split):
+            options = resolve_auto(graph, target, options, report, batch)
         placement = start_placement(graph, target, options, report)
         graph.apply(*SIMPLIFY)
+        source = graph
         assignments = honour_pins(graph, placement.stages)
         if any(stage.on_dla for stage in assignments):
             graph, assignments = place_on_dla(graph, assignments, target, options, report)
         graphs = split_stages(graph, len(assignments))
         stages = describe_stages(graphs, assignments, placement.cut_layers)
+        add_estimates(source, graphs, stages, target, options, report, batch)
         layers = _with_devices(layers, graph, assignments)
     seeded = bool(graph.metadata.get("seeded_weights"))
     return Inspection(

@@ -50,7 +50,9 @@ def write_page(inspection: Inspection, path: StrPath) -> None:
 <p>{legend}<span class="hint">Point at a row for its reason. A star marks a cheap cut.</span></p>
 <div class="row head">{"".join(f"<span>{heading}</span>" for heading in headings)}</div>
 <main>
-<svg width="{_GUTTER}" height="{_ROW * len(layers)}" aria-hidden="true">{"".join(_graph(layers))}</svg>
+<svg width="{_GUTTER}" height="{_ROW * len(layers)}" aria-hidden="true">
+{"".join(_graph(layers))}
+</svg>
 {"".join(_rows(inspection))}
 </main>
 </html>
@@ -75,7 +77,8 @@ def _graph(layers: Sequence[LayerFacts]) -> Iterator[str]:
             bulge = x - min(round(22 * (layer.index - source - 1) ** 0.45), 140)
             yield f'<path d="M{x} {top}C{bulge} {top} {bulge} {bottom} {x} {bottom}"/>'
     for layer in layers:
-        yield f'<circle class="{_colour(layer)}" cx="{x}" cy="{_ROW * layer.index + _ROW // 2}" r="6"/>'
+        y = _ROW * layer.index + _ROW // 2
+        yield f'<circle class="{_colour(layer)}" cx="{x}" cy="{y}" r="6"/>'
 
 
 def _rows(inspection: Inspection) -> Iterator[str]:

@@ -33,7 +33,8 @@ def start_placement(graph: Graph, target: Target, options: Options, report: Repo
         mapping = replace(mapping, cuts=equal_cuts(graph, len(mapping.stages)))
     report.split, report.cuts = str(mapping), tag_stages(graph, mapping.cuts)
 
-    stages, ranges = mapping.stages, {}
+    stages = mapping.stages
+    ranges: dict[str, float] = {}
     # ONNX Runtime runs a quantized model as it is.
     as_it_is = all(stage.on_cpu for stage in stages) and options.calibration is None
     if is_quantized(graph) and as_it_is:

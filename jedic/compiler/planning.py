@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
+from pathlib import Path
 from typing import Any, Iterable, Iterator, Sequence
 from typing import Mapping as Table
 
@@ -26,6 +27,7 @@ from jedic.mapping import (
     whole_number,
 )
 from jedic.runtime.machine import this_target
+from jedic.search.measurements import read_studies
 from jedic.targets import TARGETS, Target, find_target
 
 AUTO = "auto"
@@ -38,9 +40,11 @@ def is_auto(split: str | None) -> bool:
 
 
 def choose_target(options: Options) -> Target:
-    """The default is this machine, or an Orin when this is no Jetson and lacks a device."""
+    """The default is a profile's board, or this machine, or an Orin if this one lacks a device."""
     if options.target is not None:
         return find_target(options.target)
+    if options.profile is not None and (studies := read_studies(Path(options.profile))):
+        return find_target(studies[-1].target)
     here = this_target()
     if is_auto(options.split):
         wanted = {"dla"}

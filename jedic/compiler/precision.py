@@ -3,26 +3,21 @@
 from __future__ import annotations
 
 import logging
-import os
-from pathlib import Path
 from typing import Sequence
 
 import onnx_graphsurgeon as gs
 
-from jedic.apps import open_application
 from jedic.compiler.frames import Frame, FrameReader
-from jedic.compiler.given_ranges import check_ranges_fit, given_ranges, model_mark
 from jedic.compiler.options import Options
 from jedic.compiler.quantizing import Quantizer
 from jedic.compiler.stages import int8_rules
+from jedic.compiler.tables import Table, check_table_fits, model_mark, read_table
 from jedic.errors import InputError, JedicError
 from jedic.ir import Graph
 from jedic.ir.nodes import PRECISION, STAGE, Array, layer_of
 from jedic.mapping import Assignment
-from jedic.models.darknet.tkdnn_layers import rename_ranges
 from jedic.passes.half import FP16_MAX, find_overflows
-from jedic.passes.int8.histograms import LEVELS
-from jedic.runtime.manifest import Lift, Manifest
+from jedic.runtime.manifest import Lift, Report
 
 _OVERFLOW_FRAMES = 8
 
@@ -38,29 +33,15 @@ class Precision:
     def __init__(
         self,
         graph: Graph,
-        manifest: Manifest,
-        options: Options,
         imported: dict[str, float],
-        scratch: Path,
+        reader: FrameReader,
+        options: Options,
+        report: Report,
     ) -> None:
-        self._options, self._report, self._imported = options, manifest.report, imported
-        self._mark = ""
-        self._cache_name = (
-            Path(options.calibration)
-            if isinstance(options.calibration, (str, os.PathLike))
-            else Path("(a dict)")
-        )
-        self._cached = given_ranges(options.calibration)
-        if self._cached is not None:
-            self._cached = rename_ranges(graph, self._cached, self._cache_name)
-        app = open_application(
-            manifest.metadata.get("application"),
-            manifest.inputs,
-            manifest.outputs,
-            app=options.app,
-            scoring=True,
-        )
-        self._reader = FrameReader(app, manifest.inputs, manifest.batch, scratch)
+        self._reader, self._options, self._report = reader, options, report
+        self._imported = Table(imported, origin="the model's own Q/DQ scales")
+        self._cached = read_table(options.calibration, graph)
+        self._mark: str | None = None
         self._calibration: list[Frame] = []
         self._validation: list[Frame] = []
         if options.calibration is not None and self._cached is None:
@@ -72,7 +53,7 @@ class Precision:
         """Call this on the simplified graph, before it is rewritten for the DLA."""
         self._mark = model_mark(graph)
         if self._cached is not None:
-            check_ranges_fit(graph, self._mark, self._cached, self._cache_name)
+            check_table_fits(self._cached, graph)
 
     def keep_overflows_in_fp32(
         self, graph: Graph, stages: Sequence[Assignment], sample: dict[str, Array] | None
@@ -102,21 +83,17 @@ class Precision:
             reason = f"would overflow FP16 ({name} reaches {size:.3g}; FP16 ends at {FP16_MAX:g})"
             self._report.lifts.append(Lift(layers=layers, to="fp32", reason=reason))
 
-    def quantize(self, graph: Graph, stages: Sequence[Assignment]) -> dict[str, float]:
+    def quantize(self, graph: Graph, stages: Sequence[Assignment]) -> Table:
         """Give the graph its scheme. Return the table to store as a calibration cache."""
 
         def device_of(node: gs.Node) -> str | None:
             return int8_rules(stages[node.attrs[STAGE]]) if STAGE in node.attrs else None
 
-        origin = "the model's own Q/DQ scales" if self._imported else "a calibration cache"
-        ranges = Quantizer(graph, device_of, self._reader, self._options, self._report).quantize(
-            {**(self._cached or {}), **self._imported},
-            origin,
-            self._calibration,
-            self._validation,
-            float_heads=not self._imported,  # whoever quantized the model has chosen
-        )
-        return {**ranges, self._mark: float(LEVELS)}
+        given = self._cached or self._imported
+        given = given._replace(ranges={**given.ranges, **self._imported.ranges})
+        quantizer = Quantizer(graph, device_of, self._reader, self._options, self._report)
+        table = quantizer.quantize(given, self._calibration, self._validation)
+        return table._replace(mark=self._mark)
 
 
 def check_int8_options(options: Options, stages: Sequence[Assignment], *, has_scales: bool) -> None:

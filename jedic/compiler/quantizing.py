@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Callable, Collection, Mapping, Sequence
+from typing import Mapping, Sequence
 
 from jedic.compiler.calibration import Calibrator
 from jedic.compiler.frames import Frame, FrameReader
 from jedic.compiler.gate import Gate, Judgement
 from jedic.compiler.options import Options
+from jedic.compiler.tables import Table
 from jedic.errors import InputError, JedicError, choose, listed
 from jedic.ir import Graph
-from jedic.ir.nodes import layer_of
+from jedic.ir.nodes import Array, layer_of
 from jedic.ir.work import macs
 from jedic.passes.int8.bounds import with_derived_ranges
 from jedic.passes.int8.histograms import DEFAULT_METHOD, METHODS
-from jedic.passes.int8.qdq import insert_qdq
+from jedic.passes.int8.noise import noisy_layers
+from jedic.passes.int8.qdq import WEIGHTS_ON_GRID, insert_qdq
 from jedic.passes.int8.scheme import (
     DeviceOf,
+    Scheme,
     apply_scheme,
     choose_scheme,
     int8_device,
@@ -28,7 +31,12 @@ from jedic.runtime.manifest import Accuracy, Lift, Report
 
 _HOLD_OUT_EVERY = 5
 _MOST_HELD_OUT = 100  # more would only make the gate's memory grow with the folder
+_NOISE_FRAMES = 4
 _RANKING_MACS = 2e11  # what ranking the layers may cost, beyond one frame
+
+_NOISY = "its channels' ranges differ too much for one scale"
+_OVER_BUDGET = "lifted to meet --max-loss"
+_FROM_TABLE = "as the calibration cache says"
 
 
 class Quantizer:
@@ -44,105 +52,101 @@ class Quantizer:
     ) -> None:
         self._graph, self._device_of, self._reader = graph, device_of, reader
         self._options, self._report = options, report
+        # Whoever quantized a model has chosen its layers, and may have trained for that choice.
+        self._choose_layers = not graph.metadata.get(WEIGHTS_ON_GRID)
         self._ranges: dict[str, float] = {}
-        self._float_heads = True
+        self._fp16_layers: dict[int, str] = {}
 
     def quantize(
-        self,
-        given: Mapping[str, float],
-        origin: str,
-        calibration: Sequence[Frame],
-        validation: Sequence[Frame],
-        *,
-        float_heads: bool,
-    ) -> dict[str, float]:
-        """Return the network's table of ranges. `given` ones overrule measured ones."""
-        self._float_heads = float_heads
-        fitted, held_out = _hold_out(calibration) if not validation else (calibration, [])
-        method = choose(
-            "calibration method", self._options.calibration_method or DEFAULT_METHOD, METHODS
-        )
-        calibrator = None
+        self, given: Table, calibration: Sequence[Frame], validation: Sequence[Frame]
+    ) -> Table:
+        """Return the whole network's table. `given` ranges overrule measured ones."""
+        self._fp16_layers = dict.fromkeys(given.fp16_layers, _FROM_TABLE)
         if calibration:
-            tensors = tensors_to_calibrate(self._graph, self._device_of)
-            calibrator = Calibrator(
-                self._graph,
-                tensors,
-                method,
-                self._reader,
-                self._options.libraries,
-                self._options.progress,
-            )
-            self._ranges = self._usable({**calibrator.add(fitted), **given})
+            measured = self._calibrate(given.ranges, calibration, validation)
+            origin = f"{given.origin} and {measured}" if given.ranges else measured
         else:
-            self._ranges = with_derived_ranges(self._graph, given)
-
-        harmful = self._judge(
-            validation or held_out or fitted, held_out=bool(validation or held_out)
-        )
-        if calibrator is not None:
-            if held_out:
-                self._ranges = {**calibrator.add(held_out), **given}
-            cached = ", from the cache" if calibrator.was_cached else ""
-            measured = f"{len(calibration)} samples ({method}{cached})"
-            origin = f"{origin} and {measured}" if given else measured
+            self._ranges, origin = with_derived_ranges(self._graph, given.ranges), given.origin
+            self._lift_noisy_layers(validation)
+            self._judge(validation, held_out=True)
         self._report.calibration = origin
-        self._settle(harmful)
-        return {name: value for name, value in self._ranges.items() if value}
+        self._settle()
+        ranges = {name: value for name, value in self._ranges.items() if value}
+        return Table(ranges, sorted(self._fp16_layers), origin)
 
-    def _usable(self, ranges: dict[str, float]) -> dict[str, float]:
-        dead = [name for name, value in ranges.items() if not value]
-        inputs = {tensor.name for tensor in self._graph.inputs} & ranges.keys()
-        if dead and (len(dead) == len(ranges) or (inputs and inputs <= set(dead))):
-            raise InputError(
-                f"the calibration samples give only zeros in {listed(dead, 3)}.",
-                "Calibrate on real images, like those that the model will see.",
-            )
-        if dead:
+    def _calibrate(
+        self, given: Mapping[str, float], frames: Sequence[Frame], validation: Sequence[Frame]
+    ) -> str:
+        options = self._options
+        method = choose("calibration method", options.calibration_method or DEFAULT_METHOD, METHODS)
+        tensors = tensors_to_calibrate(self._graph, self._device_of)
+        calibrator = Calibrator(
+            self._graph, tensors, method, self._reader, options.libraries, options.progress
+        )
+        fitted, held_out = (frames, []) if validation else _hold_out(frames)
+        self._ranges = {**calibrator.add(fitted), **given}
+        self._lift_noisy_layers(fitted)
+        self._refuse_all_zeros()
+        self._judge(validation or held_out or fitted, held_out=bool(validation or held_out))
+        if held_out:
+            self._ranges = {**calibrator.add(held_out), **given}
+        if dead := [name for name, value in self._ranges.items() if not value]:
             self._report.warnings.append(
                 f"all-zero activations in {listed(dead)} have no range, so the layers that read "
                 "them stay in FP16. Check the weights and the calibration samples."
             )
-        return ranges
+        return f"{len(frames)} samples ({method}{', cached' if calibrator.was_cached else ''})"
 
-    def _with_scheme(self, harmful: Collection[int]) -> Graph:
-        graph = self._graph.copy()
-        scheme = choose_scheme(
-            graph, self._device_of, self._ranges, harmful, float_heads=self._float_heads
+    def _refuse_all_zeros(self) -> None:
+        names = [t.name for t in self._graph.inputs if t.name in self._ranges] or [*self._ranges]
+        if names and not any(self._ranges[name] for name in names):
+            raise InputError(
+                f"the calibration samples give only zeros in {listed(names, 3)}.",
+                "Calibrate on real images, like those that the model will see.",
+            )
+
+    def _inputs(self, frames: Sequence[Frame], count: int) -> list[dict[str, Array]]:
+        """Return about `count` frames from all over the set, in batches."""
+        spread = frames[:: max(len(frames) // count, 1)][:count]
+        return [inputs for inputs, _ in self._reader.batches(spread)]
+
+    def _scheme(self, graph: Graph, more: Sequence[int] = ()) -> Scheme:
+        layers = {**self._fp16_layers, **dict.fromkeys(more, _OVER_BUDGET)}
+        return choose_scheme(
+            graph, self._device_of, self._ranges, layers, float_heads=self._choose_layers
         )
-        apply_scheme(graph, scheme)
+
+    def _trial(self, more: Sequence[int] = ()) -> Graph:
+        """Return a copy that holds the scheme as it stands, with `more` layers in FP16."""
+        graph = self._graph.copy()
+        apply_scheme(graph, self._scheme(graph, more))
         return graph
 
-    def _judge(self, frames: Sequence[Frame], *, held_out: bool) -> list[int]:
-        """Record the accuracy, and return the layers that must be lifted to meet the budget."""
-        budget = self._options.max_loss
+    def _lift_noisy_layers(self, frames: Sequence[Frame]) -> None:
+        if frames and self._choose_layers:
+            inputs = self._inputs(frames, _NOISE_FRAMES)
+            noisy = noisy_layers(self._trial(), self._device_of, inputs, self._options.libraries)
+            self._fp16_layers.update(dict.fromkeys(noisy, _NOISY))
+
+    def _judge(self, frames: Sequence[Frame], *, held_out: bool) -> None:
+        options, budget = self._options, self._options.max_loss
         if not frames:
-            if budget is not None or self._options.annotations is not None:
+            if budget is not None or options.annotations is not None:
                 raise InputError(
                     "there are no samples on which to measure the loss.", "Add: --validation PATH"
                 )
             self._report.warnings.append("INT8 accuracy was not checked. Add: --validation PATH")
-            return []
-        gate = Gate(
-            self._graph, self._reader, frames, self._options.annotations, self._options.libraries
-        )
-
-        def judge(harmful: Collection[int]) -> Judgement:
-            self._options.progress("checking accuracy", len(harmful), None)
-            simulated = self._with_scheme(harmful)
-            insert_qdq(simulated, self._device_of)
-            return gate.judge(simulated)
-
-        result = judge(())
+            return
+        gate = Gate(self._graph, self._reader, frames, options.annotations, options.libraries)
+        result = self._measure(gate, ())
         failed = result.large if budget is None else result.loss > budget
         ranked = self._rank(frames) if failed else []
-        lifted: list[int] = []
         if failed and budget is not None:
-            lifted, result = self._lift(ranked, judge, budget, result)
+            result = self._meet_budget(gate, ranked, budget, result)
         elif failed:
             self._report.warnings.append(
                 f"INT8 loses much accuracy ({result.measure}: {result.int8_score:.3f}). The most "
-                f"harmful layers are {listed(ranked[:5])}. Use --max-loss to lift such layers to FP16."
+                f"harmful layers are {listed(ranked[:5])}. --max-loss lifts such layers to FP16."
             )
         self._report.accuracy = Accuracy(
             measure=result.measure,
@@ -153,35 +157,31 @@ class Quantizer:
             held_out=held_out,
             worst_layers=ranked[:5],
         )
-        return lifted
+
+    def _measure(self, gate: Gate, more: Sequence[int]) -> Judgement:
+        self._options.progress("checking accuracy", len(more), None)
+        simulated = self._trial(more)
+        insert_qdq(simulated, self._device_of)
+        return gate.judge(simulated)
 
     def _rank(self, frames: Sequence[Frame]) -> list[int]:
-        graph = self._with_scheme(())
+        graph = self._trial()
         cost = sum(map(macs, graph.nodes)) * len(graph.find(where=is_weighted))
-        count = min(max(int(_RANKING_MACS // max(cost, 1)), 1), 8) * self._reader.batch
-        inputs = [arrays for arrays, _ in self._reader.batches(frames[:count])]
+        inputs = self._inputs(frames, min(max(int(_RANKING_MACS // max(cost, 1)), 1), 4))
         return rank_layers(graph, self._device_of, inputs, self._options.libraries)
 
-    def _lift(
-        self,
-        ranked: list[int],
-        judge: Callable[[Collection[int]], Judgement],
-        budget: float,
-        unlifted: Judgement,
-    ) -> tuple[list[int], Judgement]:
-        """Find a short prefix of the ranking that meets the budget, by doubling and bisecting."""
-        graph = self._with_scheme(())
-        working = {
-            layer_of(node)
-            for node in graph.find(where=is_weighted)
-            if int8_device(node, self._device_of)
-        }
+    def _meet_budget(
+        self, gate: Gate, ranked: list[int], budget: float, unlifted: Judgement
+    ) -> Judgement:
+        """Lift a short prefix of the ranking, found by doubling and then bisecting."""
+        weighted = self._trial().find(where=is_weighted)
+        working = {layer_of(node) for node in weighted if int8_device(node, self._device_of)}
         most = max((i for i, layer in enumerate(ranked) if layer in working), default=0)
         results = {0: unlifted}
         too_few, enough = 0, None
         while too_few + 1 < (most + 1 if enough is None else enough):
             count = min(2 * too_few or 1, most) if enough is None else (too_few + enough) // 2
-            results[count] = judge(ranked[:count])
+            results[count] = self._measure(gate, ranked[:count])
             if results[count].loss <= budget:
                 enough = count
             else:
@@ -194,17 +194,15 @@ class Quantizer:
                 f"The most harmful layers are {listed(ranked[:5])}.",
                 "Raise --max-loss, calibrate on more images, or use --precision fp16.",
             )
-        return ranked[:enough], results[enough]
+        self._fp16_layers.update(dict.fromkeys(ranked[:enough], _OVER_BUDGET))
+        return results[enough]
 
-    def _settle(self, harmful: Collection[int]) -> None:
-        scheme = choose_scheme(
-            self._graph, self._device_of, self._ranges, harmful, float_heads=self._float_heads
-        )
+    def _settle(self) -> None:
+        scheme = self._scheme(self._graph)
         apply_scheme(self._graph, scheme)
         by_reason: dict[str, set[int]] = {}
-        for node in self._graph.nodes:
-            if node.name in scheme.lifted and (is_weighted(node) or node.op == "Concat"):
-                by_reason.setdefault(scheme.lifted[node.name], set()).add(layer_of(node) or 0)
+        for node in self._graph.find(where=lambda node: node.name in scheme.lifted):
+            by_reason.setdefault(scheme.lifted[node.name], set()).add(layer_of(node) or 0)
         self._report.lifts += [
             Lift(layers=sorted(layers), to="fp16", reason=reason)
             for reason, layers in by_reason.items()

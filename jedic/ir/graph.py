@@ -39,6 +39,7 @@ from jedic.ir.shapes import ShapeInference
 from jedic.ir.wire import write_model
 
 OPSET = 17  # the newest that every JetPack from 5.1 parses
+_ABOUT_OUTPUTS = ("centernet", "class_names", "darknet")  # metadata that says how to decode them
 
 
 class Graph:
@@ -332,7 +333,11 @@ class Graph:
                 "none of the given inputs.",
                 "Add the tensors that skip over the cut to the inputs.",
             )
-        return self.subgraph(nodes, [t for t in starts if t.name in used], ends)
+        part = self.subgraph(nodes, [t for t in starts if t.name in used], ends)
+        if [t.name for t in ends] != [t.name for t in self.outputs]:
+            for key in _ABOUT_OUTPUTS:
+                part.metadata.pop(key, None)
+        return part
 
     def join(self, second: Graph, connect: Mapping[str, str] | None = None) -> Graph:
         """Return a model that feeds this one's outputs to `second`.

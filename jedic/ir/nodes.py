@@ -27,6 +27,10 @@ def tags(node: gs.Node) -> dict[str, Any]:
     return {key: value for key, value in node.attrs.items() if key.startswith(TAG_PREFIX)}
 
 
+def same_tags(first: gs.Node, second: gs.Node, *keys: str) -> bool:
+    return all(first.attrs.get(key) == second.attrs.get(key) for key in keys)
+
+
 def attributes(node: gs.Node) -> dict[str, Any]:
     """Return the operator's own attributes, without tags."""
     return {key: value for key, value in node.attrs.items() if not key.startswith(TAG_PREFIX)}

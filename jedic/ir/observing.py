@@ -10,6 +10,7 @@ from jedic.ir import order
 from jedic.ir.evaluate import open_session
 from jedic.ir.graph import Graph
 from jedic.ir.nodes import Array, elements, is_static, reads, writes
+from jedic.runtime.sessions import Session
 
 _PIECE_ELEMENTS = 2**25
 
@@ -21,7 +22,7 @@ class Observer:
         self._watched = set(watched)
         wanted = [t for node in graph.nodes for t in writes(node) if t.name in self._watched]
         pieces = _pieces(order.needed(graph.nodes, wanted), self._watched)
-        self._steps = []
+        self._steps: list[tuple[Session, set[str]]] = []
         later: set[str] = set()  # tensors that the following pieces read
         for nodes in reversed(pieces):
             made = {t.name: t for node in nodes for t in writes(node)}

@@ -1,4 +1,4 @@
-"""Seeded inputs for checks, and the measure by which results are compared."""
+"""Seeded inputs for checks."""
 
 from __future__ import annotations
 
@@ -35,16 +35,3 @@ def _blocks(random: np.random.RandomState, shape: tuple[int, ...]) -> Array:
         coarse = random.random_sample([int(axis.max(initial=0)) + 1 for axis in cells])
         total += np.asarray(coarse)[np.ix_(*cells)]
     return total / len(grains)
-
-
-def relative_error(found: Array, expected: Array) -> float:
-    """Return the L2 norm of the difference over that of `expected`. Matching NaNs agree."""
-    if found.shape != expected.shape:
-        return float("inf")
-    found, expected = found.astype(np.float64), expected.astype(np.float64)
-    finite = np.isfinite(expected)
-    if not np.array_equal(found[~finite], expected[~finite], equal_nan=True):
-        return float("inf")
-    difference = float(np.linalg.norm(found[finite] - expected[finite]))
-    error = difference / (float(np.linalg.norm(expected[finite])) or 1.0)
-    return error if np.isfinite(error) else float("inf")

@@ -26,7 +26,7 @@ SINGLE_FILE_BYTES = 2**31 - 2**26
 # Field numbers in onnx.proto: ModelProto.graph, GraphProto.initializer, TensorProto.raw_data.
 _GRAPH, _INITIALIZER, _RAW_DATA = 7, 5, 9
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
-_PLAIN_TYPES = {
+_PLAIN_TYPES: dict[int, np.dtype[np.generic]] = {
     onnx.helper.np_dtype_to_tensor_dtype(np.dtype(code)): np.dtype(code)
     for code in ("f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "?")
 }

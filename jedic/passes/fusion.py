@@ -16,6 +16,7 @@ from jedic.ir.nodes import (
     is_static,
     operand,
     producer,
+    same_tags,
 )
 from jedic.ir.windows import window_of
 from jedic.passes.affine import as_affine
@@ -58,8 +59,7 @@ def _scale_outputs(node: gs.Node, weights: Array, scale: Array) -> Array:
         scaled: Array = by_group * scale.reshape(groups, 1, -1, *ones)
         return scaled.reshape(weights.shape)
     outputs_first = node.op == "Conv" or node.attrs.get("transB")
-    scaled = weights * (scale.reshape(-1, 1, *ones) if outputs_first else scale)
-    return scaled
+    return weights * (scale.reshape(-1, 1, *ones) if outputs_first else scale)
 
 
 def fuse_pads(graph: Graph) -> None:
@@ -106,5 +106,4 @@ def _fusable_source(graph: Graph, tensor: gs.Tensor, node: gs.Node) -> gs.Node |
     source = producer(tensor)
     if source is None or graph.sole_reader(tensor) is not node:
         return None
-    together = all(source.attrs.get(tag) == node.attrs.get(tag) for tag in (STAGE, DEVICE))
-    return source if together else None
+    return source if same_tags(source, node, STAGE, DEVICE) else None

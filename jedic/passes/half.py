@@ -56,7 +56,7 @@ def find_overflows(
 def _magnitude(values: Array) -> float:
     """Return the largest magnitude, without those that stand for infinity."""
     low, high = float(values.min(initial=0)), float(values.max(initial=0))
-    if not -_STANDS_FOR_INFINITY < low or not high < np.finfo(np.float32).max:
+    if not (low > -_STANDS_FOR_INFINITY and high < np.finfo(np.float32).max):
         values = values[(values > -_STANDS_FOR_INFINITY) & (values < np.finfo(np.float32).max)]
         low, high = float(values.min(initial=0)), float(values.max(initial=0))
     return max(-low, high)

@@ -81,7 +81,7 @@ class Draft:
             _refuse_to_replace_other_things(self._given)
             self._keep_the_users_files()
             self._swap()
-        return Bundle(self._given)
+            return Bundle(self._given)  # under the lock, or it might be another writer's
 
     def _sibling(self, suffix: str) -> Path:
         return self._place.with_name(f".{self._place.name}.{suffix}")

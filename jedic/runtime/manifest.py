@@ -23,6 +23,7 @@ ElementType = Literal[
     "uint8", "uint16", "uint32", "uint64", "bool",
 ]  # fmt: skip
 Size = Annotated[int, msgspec.Meta(ge=0)]
+Workers = Annotated[int, msgspec.Meta(ge=1, le=limits.WORKERS)]
 
 
 class TensorSpec(msgspec.Struct, frozen=True):
@@ -109,6 +110,16 @@ class Accuracy(msgspec.Struct, kw_only=True):
     worst_layers: List[int] = []
 
 
+class Candidate(msgspec.Struct, kw_only=True):
+    """A mapping that a search considered."""
+
+    split: str
+    streams: str
+    fps: float
+    latency_ms: float
+    measured: bool = False
+
+
 class Report(msgspec.Struct, kw_only=True):
     """What the compiler did and measured. The runtime does not depend on any of it."""
 
@@ -123,11 +134,13 @@ class Report(msgspec.Struct, kw_only=True):
     warnings: List[str] = []
     estimated_fps: Optional[float] = None
     estimated_gpu_only_fps: Optional[float] = None
+    estimated_latency_ms: Optional[float] = None
     bottleneck: Optional[str] = None
+    candidates: List[Candidate] = []
 
 
 class Manifest(msgspec.Struct, kw_only=True):
-    format: int = FORMAT
+    format: Annotated[int, msgspec.Meta(ge=1)] = FORMAT
     jedic: str = __version__
     model: str
     target: str
@@ -135,6 +148,8 @@ class Manifest(msgspec.Struct, kw_only=True):
     workspace: Optional[int] = None  # MiB
     batch: Annotated[int, msgspec.Meta(ge=1)]
     buffers: Optional[Annotated[int, msgspec.Meta(ge=1, le=limits.BUFFERS)]] = None
+    pre_workers: Optional[Workers] = None
+    post_workers: Optional[Workers] = None
     inputs: List[TensorSpec]
     outputs: List[TensorSpec]
     stages: Annotated[List[Stage], msgspec.Meta(min_length=1, max_length=limits.STAGES)]
@@ -152,7 +167,8 @@ class Manifest(msgspec.Struct, kw_only=True):
             if unknown := [tensor.name for tensor in stage.inputs if tensor.name not in known]:
                 raise ValueError(f"a stage reads {unknown[0]!r}, which no earlier stage writes")
             known.update(tensor.name for tensor in stage.outputs)
-        if unknown := [tensor.name for tensor in self.outputs if tensor.name not in known]:
+        unknown = [tensor.name for tensor in self.outputs if tensor.name not in known]
+        if unknown and self.stages:  # the compiler starts with none; a file must have some
             raise ValueError(f"no stage writes the output {unknown[0]!r}")
 
     def named_files(self) -> List[str]:

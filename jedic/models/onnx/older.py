@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -54,7 +55,7 @@ def raise_node(graph: Graph, node: gs.Node, opset: int) -> None:
         node.attrs["coordinate_transformation_mode"] = "output_half_pixel"
 
 
-def _as_input(node: gs.Node, key: str, value: object) -> Array:
+def _as_input(node: gs.Node, key: str, value: Any) -> Array:
     if key in ("min", "max", "value"):
         dtype = node.inputs[0].dtype or np.float32
         return np.array(np.clip(value, np.finfo(dtype).min, np.finfo(dtype).max), dtype)

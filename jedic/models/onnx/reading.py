@@ -1,8 +1,8 @@
-"""Read an ONNX file into a graph, and even out the ways that exporters differ."""
+"""Turn an ONNX model into a graph, and even out the ways that exporters differ."""
 
 from __future__ import annotations
 
-from pathlib import Path
+from typing import Mapping
 
 import numpy as np
 import onnx
@@ -10,35 +10,26 @@ import onnx.inliner
 import onnx_graphsurgeon as gs
 
 from jedic import limits
-from jedic.errors import InputError, first_line
+from jedic.errors import InputError
 from jedic.ir import Graph
 from jedic.ir.names import all_tensors, make_names_unique
 from jedic.ir.nodes import Array, bodies, is_op, producer
-from jedic.ir.wire import read_model
 
 OLDEST_OPSET = 7
 
 
-def read_graph(path: Path) -> Graph:
-    model, weights = read_model(path)
-    try:
-        if model.functions:
-            model = _inline_functions(model)
-        graph = _import(model)
-        for tensor in all_tensors(graph):
-            if isinstance(tensor, gs.Constant):
-                # Reading them now lets go of the protobuf, and shows any damage here.
-                tensor.values = weights[tensor.name] if tensor.name in weights else tensor.values
-        _tidy(graph, depth=0)
-    except InputError as error:
-        raise InputError(f"{path}: {error.message}", *error.hints) from None
-    except Exception as error:  # onnx and GraphSurgeon meet a malformed file with any exception
-        raise InputError(
-            f"{path} is not a valid ONNX model: {first_line(error)}",
-            "Export or download it again.",
-        ) from error
+def import_graph(name: str, model: onnx.ModelProto, weights: Mapping[str, Array]) -> Graph:
+    if model.functions:
+        model = _inline_functions(model)
+    graph = _import(model)
+    for tensor in all_tensors(graph):
+        if isinstance(tensor, gs.Constant):
+            # Reading them now lets go of the protobuf, and shows any damage here.
+            large = weights.get(tensor.name)
+            tensor.values = tensor.values if large is None else large
+    _tidy(graph, depth=0)
     make_names_unique(graph)
-    return Graph(graph, path.name, {entry.key: entry.value for entry in model.metadata_props})
+    return Graph(graph, name, {entry.key: entry.value for entry in model.metadata_props})
 
 
 def _inline_functions(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -92,7 +83,7 @@ def _tidy(graph: gs.Graph, depth: int) -> None:
     graph.nodes = kept
 
     own = {id(node) for node in kept}
-    outputs = []
+    outputs: list[gs.Tensor] = []
     for tensor in graph.outputs:
         repeated = any(tensor is output for output in outputs)
         if depth == 0 and repeated:

@@ -73,7 +73,7 @@ def _least_squared_error(histogram: Histogram) -> float:
 
 
 def _least_divergence(histogram: Histogram) -> float:
-    """Keep the distribution closest by Kullback-Leibler divergence, as TensorRT's calibrator does."""
+    """Keep the distribution closest by Kullback-Leibler divergence, as TensorRT does."""
     counts = histogram.counts[: np.flatnonzero(histogram.counts)[-1] + 1].astype(np.float64)
     levels = LEVELS + 1
     ends = [*range(2 * levels, len(counts), 32), len(counts)]

@@ -12,6 +12,7 @@ import onnx_graphsurgeon as gs
 
 from jedic.ir import Graph
 from jedic.ir.nodes import (
+    LAYER,
     PRECISION,
     STAGE,
     is_float,
@@ -20,6 +21,7 @@ from jedic.ir.nodes import (
     layer_of,
     producer,
     reads,
+    same_tags,
     writes,
 )
 from jedic.passes.groups import Groups
@@ -72,7 +74,7 @@ def quantized_reads(graph: Graph, device_of: DeviceOf) -> list[tuple[gs.Node, gs
             elif is_weighted(node):
                 quantized = device is not None and tensor is node.inputs[0]
             else:
-                quantized = device is not None and tensor is _skip_input(graph, node, device_of)
+                quantized = device is not None and tensor is _skip_input(graph, node)
             if quantized:
                 pairs.append((node, tensor))
     return pairs
@@ -90,11 +92,11 @@ def _feeds_only(graph: Graph, source: gs.Node | None, node: gs.Node) -> bool:
     return (
         source is not None
         and graph.sole_reader(source.outputs[0]) is node
-        and all(source.attrs.get(tag) == node.attrs.get(tag) for tag in (STAGE, PRECISION))
+        and same_tags(source, node, STAGE, PRECISION)
     )
 
 
-def _skip_input(graph: Graph, node: gs.Node, device_of: DeviceOf) -> gs.Tensor | None:
+def _skip_input(graph: Graph, node: gs.Node) -> gs.Tensor | None:
     """TensorRT fuses a residual Add into the convolution before it if the other input is INT8."""
     if not is_op(node, "Add") or len(reads(node)) != 2:
         return None
@@ -118,23 +120,26 @@ def choose_scheme(
     graph: Graph,
     device_of: DeviceOf,
     ranges: Mapping[str, float],
-    harmful_layers: Collection[int] = (),
+    fp16_layers: Mapping[int, str],
     *,
     float_heads: bool = True,
 ) -> Scheme:
-    """Decide, without changing the graph. A user's own choice for a layer overrules the defaults."""
+    """Decide, without changing the graph. `fp16_layers` gives the reason for each.
+
+    A user's own choice for a layer overrules everything but the lack of a range.
+    """
     lifted = {}
-    heads = _heads(graph) if float_heads else set()
+    heads = output_heads(graph) if float_heads else set()
     mixed = _mixed_range_nodes(graph, ranges)
     for node in graph.nodes:
-        if not device_of(node) or PRECISION in node.attrs:
+        if not device_of(node) or PRECISION in node.attrs or LAYER not in node.attrs:
             continue
         if node.name in heads:
             lifted[node.name] = "output head"
         elif node.name in mixed:
             lifted[node.name] = "mixes very different ranges"
-        elif layer_of(node) in harmful_layers:
-            lifted[node.name] = "lifted to meet the accuracy budget"
+        elif node.attrs[LAYER] in fp16_layers:
+            lifted[node.name] = fp16_layers[node.attrs[LAYER]]
 
     def device(node: gs.Node) -> str | None:
         return None if node.name in lifted else int8_device(node, device_of)
@@ -153,7 +158,7 @@ def choose_scheme(
     return Scheme(_shared(own, on_dla), lifted)
 
 
-def _heads(graph: Graph) -> set[str]:
+def output_heads(graph: Graph) -> set[str]:
     """Return the last weighted node before each output, and everything after it."""
     found = set()
     outward = {tensor.name for tensor in graph.outputs}
@@ -172,7 +177,8 @@ def _private(tensor: gs.Tensor) -> bool:
 
 def _mixed_range_nodes(graph: Graph, ranges: Mapping[str, float]) -> set[str]:
     """Return each Concat of tensors such as boxes and scores, and the nodes that read the mix."""
-    found, mixes = set(), set()
+    found = set()
+    mixes: set[str] = set()
     for node in graph.nodes:
         parts = [ranges[t.name] for t in reads(node) if ranges.get(t.name)] or [1.0]
         joins = is_op(node, "Concat") and max(parts) > _MIXED_RATIO * min(parts)

@@ -34,7 +34,7 @@ _EXACT_IN_FLOAT32 = 2**24
 
 
 def as_convolution(new: Builder, node: gs.Node, dla: Dla) -> gs.Tensor | None:
-    """Turn any run of reshapes, transposes, gathers and slices into a convolution of ones and zeros.
+    """Turn a run of reshapes, transposes, gathers and slices into a convolution that selects.
 
     Space-to-depth, darknet's reorg, strided-slice stems and channel shuffles are each exported in
     many spellings. So the run is not matched but executed, on a tensor of its own indices, which
@@ -185,12 +185,11 @@ def zero_padding(new: Builder, node: gs.Node, dla: Dla) -> gs.Tensor | None:
         return convolve(new, x, kernel, None, plain_window([1, 1]), 1, dla)
     if sides[:, 1].any():
         return None
-    # Padding must be narrower than the kernel, so the one sits in a kernel as wide as the padding.
-    reach = [max(pair) for pair in zip(before, after)]
+    # Padding must be narrower than the kernel, so the one sits in a kernel wider than the padding.
+    reach = [a + b for a, b in zip(before, after)]
     kernel = np.zeros((len(channels), 1, reach[0] + 1, reach[1] + 1), x.dtype)
-    kernel[:, 0, reach[0] - before[0], reach[1] - before[1]] = 1
-    trailing = [a + b for a, b in zip(before, after)]
-    window = Window(list(kernel.shape[2:]), [1, 1], [1, 1], reach, trailing)
+    kernel[:, 0, after[0], after[1]] = 1
+    window = Window(list(kernel.shape[2:]), [1, 1], [1, 1], reach, reach)
     return convolve(new, x, kernel, None, window, len(channels), dla)
 
 

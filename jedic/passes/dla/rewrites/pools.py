@@ -88,7 +88,7 @@ def _cells_counted(node: gs.Node, window: Window) -> Array:
         starts = np.arange(results) * window.strides[axis] - window.before[axis]
         taps = starts[:, None] + np.arange(window.kernel[axis]) * window.dilations[axis]
         counts.append(((taps >= -counted[axis]) & (taps < size + counted[axis + 2])).sum(axis=1))
-    return np.maximum(np.outer(*counts), 1)
+    return np.outer(counts[0], counts[1]).clip(min=1)
 
 
 def _covers_the_map(node: gs.Node, *ops: str) -> bool:

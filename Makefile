@@ -1,0 +1,57 @@
+# Every target sets up what it needs in .venv. Add extras with, for example: make test WITH=rtx
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# On a Jetson, TensorRT, OpenCV and numpy belong to the system's Python, and the CUDA bindings
+# must match the board's CUDA (docs/jetson.md).
+JETSON := $(wildcard /etc/nv_tegra_release)
+CUDA := $(if $(JETSON),,cuda)
+
+needs = $(addprefix $(VENV)/has-,jedic $(1) $(WITH))
+
+.PHONY: demo test test-slow test-network gpu-test lint bench bench-gpu figures clean
+
+demo: $(call needs)
+	$(BIN)/jedic demo
+
+test: $(call needs,test)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
+
+test-slow: $(call needs,test browser)
+	$(BIN)/python -m pytest -q -m slow
+
+test-network: $(call needs,test network)
+	$(BIN)/python -m pytest -q -m network
+
+gpu-test: $(call needs,test $(CUDA))
+	$(BIN)/python -m pytest -rs -m gpu tests/hardware
+
+lint: $(call needs,lint)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+bench: $(call needs,bench)
+	$(BIN)/python -m benchmarks
+
+bench-gpu: $(call needs,torch $(CUDA))
+	$(BIN)/python -m benchmarks gpu
+
+figures: $(call needs)
+	$(BIN)/python -m benchmarks.dla
+	$(BIN)/python -m benchmarks.int8
+
+clean:
+	rm -rf $(VENV) build dist out *.egg-info
+
+$(VENV)/has-jedic: pyproject.toml
+	$(PYTHON) -m venv $(if $(JETSON),--system-site-packages) $(VENV)
+	$(BIN)/python -m pip install -q --upgrade pip
+	$(BIN)/python -m pip install -q -e .
+	touch $@
+
+$(VENV)/has-%: $(VENV)/has-jedic
+	$(BIN)/python -m pip install -q -e ".[$*]"
+	touch $@

@@ -1,0 +1,77 @@
+import numpy as np
+import pytest
+
+from jedic.passes import SIMPLIFY
+from tests.graphs import assert_same, feed, kernel, load, noise, ops, parse, run_onnx
+
+NORM = "BatchNormalization <epsilon = 0.01> (a, g, b, m, v)"
+CONSTANTS = {
+    "w": kernel(4, 4, 3, 3),
+    "grouped": kernel(4, 2, 2, 2),
+    "matrix": kernel(144, 4),
+    "g": noise(4, seed=1),
+    "b": noise(4, seed=2),
+    "m": noise(4, seed=3),
+    "v": noise(4, seed=4) ** 2,
+    "each": 1 + noise(4, 1, 1) ** 2,
+    "row": noise(4),
+    "sides": [0, 0, 1, 0, 0, 0, 0, 1],
+    "wide": [0, 0, 3, 3, 0, 0, 3, 3],
+    "one": 1.0,
+    "first": [0],
+    "rest": [-1],
+    "yes": True,
+}
+POOL = "<kernel_shape = [3, 3], strides = [2, 2]>"
+
+
+@pytest.mark.parametrize(
+    ("body", "left"),
+    [
+        (f"a = Conv(x, w, b) y = {NORM}", ["Conv"]),
+        (f"a = ConvTranspose <group = 2> (x, grouped) y = {NORM}", ["ConvTranspose"]),
+        (f"f = Flatten(x) a = Gemm <beta = 2.0> (f, matrix, b) y = {NORM}", ["Flatten", "Gemm"]),
+        ("a = Conv(x, w) c = Div(a, each) y = Sub(each, c)", ["Conv"]),
+        ("a = Conv(x, w) y = Mul(a, row)", ["Conv", "Mul"]),
+        (f"a = Conv(x, w) c = {NORM} y = Add(a, c)", ["Conv", "BatchNormalization", "Add"]),
+        (f"a = Conv(x, w) c = {NORM} d = Conv(x, w) y = Add(c, d)", ["Conv", "Conv", "Add"]),
+        ("a = Pad(x, sides) y = Conv <pads = [1, 1, 0, 0]> (a, w)", ["Conv"]),
+        ('a = Pad(x, sides) y = Conv <auto_pad = "SAME_LOWER", strides = [2, 2]> (a, w)', ["Conv"]),
+        (f"a = Pad(x, sides) y = AveragePool {POOL} (a)", ["AveragePool"]),
+        (f"r = Relu(x) a = Pad(r, sides) y = MaxPool {POOL} (a)", ["Relu", "MaxPool"]),
+        (f"a = Pad(x, sides) y = MaxPool {POOL} (a)", ["Pad", "MaxPool"]),
+        (f"a = Pad(x, wide) y = AveragePool {POOL} (a)", ["Pad", "AveragePool"]),
+        ("a = Pad(x, sides, one) y = Conv(a, w)", ["Pad", "Conv"]),
+        ('a = Pad <mode = "reflect"> (x, sides) y = Conv(a, w)', ["Pad", "Conv"]),
+        (
+            "s = Shape(x) n = Gather(s, first) t = Concat <axis = 0> (n, rest) y = Reshape(x, t)",
+            ["Reshape"],
+        ),
+        ("t = Transpose <perm = [1, 0, 2, 3]> (w) y = Conv(x, t)", ["Conv"]),
+        ("a = Identity(x) c = Relu(a) d = Dropout(c) unused = Neg(d) y = Identity(d)", ["Relu"]),
+        (
+            "r = Relu(x) y = If(yes) "
+            "<then_branch = t () => (float[] p) { q = Conv(r, w) p = Abs(q) },"
+            " else_branch = e () => (float[] p) { p = Neg(r) }>",
+            ["Relu", "Conv", "Abs"],
+        ),
+    ],
+)
+def test_simplification_keeps_the_result(body, left):
+    model = parse("float[1, 4, 6, 6] x", body, **CONSTANTS)
+    net = load(model)
+    net.apply(*SIMPLIFY)
+    assert ops(net) == left
+    assert_same(net.run(feed(net)), run_onnx(model, feed(net)), 1e-4)
+
+
+def test_random_values_are_not_folded():
+    net = load(parse("float[2] x", "r = RandomUniform <shape = [2]> () y = Add(x, r)"))
+    net.apply(*SIMPLIFY)
+    assert ops(net) == ["RandomUniform", "Add"]
+
+
+def test_fusion_leaves_the_weights_of_a_copy_alone():
+    net = load(parse("float[1, 4, 6, 6] x", f"a = Conv(x, w) y = {NORM}", **CONSTANTS))
+    net.copy().apply(*SIMPLIFY)
+    np.testing.assert_array_equal(net.tensor("w").values, CONSTANTS["w"])

@@ -1,0 +1,38 @@
+import runpy
+from pathlib import Path
+
+import pytest
+
+import jedic
+from tests.graphs import ops, stage_graphs
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def run_example(name):
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run_example
+
+
+def test_edit_nodes(run):
+    assert "layer2" in run("edit_nodes.py")
+    edited, original = jedic.load("edited.onnx"), jedic.load("zoo:shapes")
+    assert (ops(edited)[0], ops(edited).count("AveragePool")) == ("Mul", 1)
+    assert len(edited.find("Tanh")) == len(original.find("Tanh")) - 1
+
+
+def test_extract_and_join(run):
+    assert run("extract_and_join.py") == "(1, 10) 1.0\n"
+    assert jedic.compile("classifier.onnx").manifest.outputs[0].name == "scores"
+
+
+def test_own_pass(run):
+    assert len(run("own_pass.py").splitlines()) == 3
+    used = {op for stage in stage_graphs(jedic.Bundle("silu.jedic")) for op in ops(stage)}
+    assert ("Sigmoid" in used, "Softplus" in used) == (True, False)
