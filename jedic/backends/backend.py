@@ -20,7 +20,7 @@ class Job:
     stage: Stage
     device: str  # "gpu", or the first of the stage's DLA cores
     onnx: Path  # the stage, lowered for this back end; it lasts only as long as the build
-    layers: Mapping[str, int | None]  # of each node, by name, in the file's order
+    layers: Mapping[str, int | None]  # by node, in the file's order; None if lowering added it
     layouts: Mapping[str, Layout]  # what each input and output has to be
     ranges: Mapping[str, float]  # for INT8 under weak typing: each tensor's largest magnitude
     precisions: Mapping[str, str]  # under weak typing: nodes to keep in "fp32" or "fp16"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from typing import Any, Iterable, Mapping, Sequence
+from typing import Iterable, Mapping, Sequence
 
 from jedic.backends.backend import Built, Job
 from jedic.errors import JedicError
@@ -17,6 +17,7 @@ from jedic.wording import layer_ranges
 _NO_WORK = ("NoOp", "Constant")
 # TensorRT names a fused layer "a + b", "PWN(a, b)", or "{ForeignNode[first...last]}".
 _SEPARATORS = re.compile(r"""\.\.\.|[\s,'"(){}\[\]]+|[:.](?=\s|$)""")
+_LOGGED = re.compile(r"\[(Dla|Gpu)Layer\] (?:[A-Z_0-9]+: )?(.+?),?$")
 _RANGE = re.compile(r"ForeignNode\[(.+?)\.\.\.(.+?)\]\}")
 
 
@@ -24,21 +25,29 @@ def read_placement(
     library: Library, job: Job, plan: memoryview, lines: Sequence[Line], moved: Mapping[str, str]
 ) -> Built:
     """`moved` gives the reasons for the nodes that we sent to the GPU ourselves."""
-    logged = [line.text.partition("[DlaLayer] ")[2].rstrip(",") for line in lines]
+    logged = {match[2]: match[1] for line in lines if (match := _LOGGED.search(line.text))}
     loadables, fallbacks, reformats = 0, [], []
-    for layer in _engine_layers(library, plan, job.device):
-        name, kind = layer.get("Name", ""), layer.get("LayerType")
-        if kind == "DLA" or (name and name in logged):
+    # The plan is the judge. The log, which lacks the reformats, serves if it cannot be read.
+    layers = _engine_layers(library, plan, job.device) or list(logged.items())
+    if not layers:
+        raise JedicError(
+            "neither the plan nor the log tells which layers run on the DLA.",
+            "This is a fault in jedic. Please report it with the output of: jedic doctor",
+        )
+    for name, kind in layers:
+        nodes = _nodes_in(name, job.layers)
+        numbers = sorted({number for node in nodes if (number := job.layers[node]) is not None})
+        if kind == "DLA" or logged.get(name) == "Dla":
             loadables += 1
         elif kind in _NO_WORK or name.endswith(" copy finish"):
             continue
-        elif kind == "Reformat" or name.endswith((" to nvm", " from nvm")):
-            reformats.append(name)
+        elif (
+            kind == "Reformat" or name.endswith((" to nvm", " from nvm")) or (nodes and not numbers)
+        ):
+            reformats.append(name)  # the last are the casts that strong typing puts at the edges
         else:
-            nodes = _nodes_in(name, job.layers)
-            numbers = {number for node in nodes if (number := job.layers[node]) is not None}
             reason = _reason(nodes, lines, moved)
-            fallbacks.append(Fallback(name=name, layers=sorted(numbers), reason=reason))
+            fallbacks.append(Fallback(name=name, layers=numbers, reason=reason))
     return Built(plan, loadables, fallbacks, reformats)
 
 
@@ -52,18 +61,14 @@ def layers_in_words(numbers: Iterable[int | None]) -> str:
     return layer_ranges(known) if known else "a layer that the build added"
 
 
-def _engine_layers(library: Library, plan: memoryview, device: str) -> list[dict[str, Any]]:
-    engine = deserialize(library, plan, device)
-    inspector = engine.create_engine_inspector()
+def _engine_layers(library: Library, plan: memoryview, device: str) -> list[tuple[str, str]]:
+    """Return the name and type of each layer, or none if the inspector's answer is unreadable."""
+    inspector = deserialize(library, plan, device).create_engine_inspector()
     text = inspector.get_engine_information(library.trt.LayerInformationFormat.JSON)
-    del inspector, engine  # an error below must not keep the plan on the DLA
     try:
-        return [dict(layer) for layer in json.loads(text, strict=False)["Layers"]]
-    except (ValueError, KeyError, TypeError) as error:
-        raise JedicError(
-            f"cannot read from the plan which layers run on the DLA ({error!r}).",
-            "This is a fault in jedic. Please report it with the output of: jedic doctor",
-        ) from None
+        return [(x["Name"], x["LayerType"]) for x in json.loads(text, strict=False)["Layers"]]
+    except (ValueError, KeyError, TypeError):
+        return []
 
 
 def _nodes_in(text: str, nodes: Iterable[str]) -> list[str]:

@@ -16,8 +16,6 @@ from jedic.runtime.tensorrt.engines import RtxLoader, TensorRTLoader
 from jedic.runtime.tensorrt.library import Library, open_library
 from jedic.runtime.tensorrt.log import Line, first_error
 
-_INTEGER_TYPES = ("INT32", "INT64", "BOOL", "UINT8")
-
 
 class TensorRT(TensorRTLoader, Backend):
     def strongly_typed(self) -> bool:
@@ -103,11 +101,15 @@ def _set_precisions(library: Library, job: Job, network: Any, config: Any) -> No
     for tensor in (*_edges(network), *inner):
         if tensor.name in job.ranges:
             tensor.set_dynamic_range(-job.ranges[tensor.name], job.ranges[tensor.name])
-    for layer in layers:
-        if layer.name in job.precisions and layer.get_output(0).dtype.name not in _INTEGER_TYPES:
-            wide = job.precisions[layer.name] == "fp32"
-            layer.precision = library.tensorrt_type("float32" if wide else "float16")
-            config.set_flag(flag.PREFER_PRECISION_CONSTRAINTS)
+    for layer in (layer for layer in layers if layer.name in job.precisions):
+        outputs = [layer.get_output(index) for index in range(layer.num_outputs)]
+        if not outputs or any(tensor.dtype.name not in ("FLOAT", "HALF") for tensor in outputs):
+            continue
+        config.set_flag(flag.PREFER_PRECISION_CONSTRAINTS)
+        wide = job.precisions[layer.name] == "fp32"
+        layer.precision = library.tensorrt_type("float32" if wide else "float16")
+        for index in range(len(outputs) if wide else 0):  # or a large result overflows when stored
+            layer.set_output_type(index, outputs[index].dtype)
 
 
 def _use_dla(

@@ -143,8 +143,10 @@ class PlanBuilder:
         stage, options = self._manifest.stages[index], self._options
         boundaries = self._manifest.boundaries
         io_types = {name: x.dtype for name, x in layouts.items() if x.dtype == boundaries.get(name)}
+        graph = load(self._draft.folder / stage.onnx)
+        layers = {node.name: layer_of(node) for node in graph.nodes}
         lowered = lower(
-            load(self._draft.folder / stage.onnx),
+            graph,
             stage.precision,
             strongly_typed=self._backend.strongly_typed(),
             dla=kind == "dla",
@@ -159,7 +161,7 @@ class PlanBuilder:
             stage=stage,
             device=next(device for device in stage.devices if kind_of(device) == kind),
             onnx=path,
-            layers={node.name: layer_of(node) for node in lowered.graph.nodes},
+            layers={node.name: layers.get(node.name) for node in lowered.graph.nodes},
             layouts=layouts,
             ranges=lowered.ranges,
             precisions=lowered.precisions,

@@ -100,6 +100,12 @@ def test_weak_typing_gives_the_dla_ranges_and_pins(machines, compiled):
     assert builds[0]["pins"]["conv2"] == "HALF"
 
 
+def test_an_fp32_layer_also_stores_its_result_in_fp32(machines, compiled):
+    builds = machines.jetson().trt.builds
+    compiled("gpu", layer_precision={"2": "fp32"})
+    assert builds[0]["pins"] == builds[0]["stored_as"] == {"conv2": "FLOAT", "relu2": "FLOAT"}
+
+
 def test_a_format_that_the_builder_refuses_becomes_linear_on_both_sides(machines, compiled):
     board = machines.jetson("11.4.1.5")
     bundle = compiled()
@@ -143,6 +149,22 @@ def test_a_layer_that_the_dla_refuses_moves_to_the_gpu(machines, portable, model
     cli("build", portable, "--strict", status=2)
     with Pipeline(portable) as pipeline:
         assert worst_error(model, pipeline) < 3e-3
+
+
+def test_the_log_tells_the_placement_if_the_plan_does_not(machines, compiled, monkeypatch):
+    machines.jetson().trt.off_the_dla = {"relu2"}
+    inspector = sys.modules["tensorrt"].EngineInspector
+    monkeypatch.setattr(inspector, "get_engine_information", lambda self, format: "{,")
+
+    plan = compiled().manifest.stages[1].plans["dla"]
+
+    assert ([part.layers for part in plan.fallbacks], plan.loadables) == ([[2]], 2)
+
+
+def test_the_casts_of_strong_typing_count_as_reformats(machines, compiled):
+    machines.jetson("11.4.1.5")
+    plan = compiled("dla", strict=True).manifest.stages[0].plans["dla"]
+    assert (plan.fallbacks, len(plan.reformats)) == ([], 4)  # a copy and a cast at each end
 
 
 def test_reformats_are_reported_and_recorded(machines, compiled, caplog):

@@ -109,6 +109,7 @@ class Builder:
             "flags": sorted(config._flags),
             "pools": config._pools,
             "aux_streams": getattr(config, "max_aux_streams", None),
+            "stored_as": {x.name: x._stored_as for x in network._layers if x._stored_as},
             "ranges": {tensor.name: tensor._range for tensor in tensors if tensor._range},
             "pins": {
                 x.name: x.precision.name for x in network._layers if getattr(x, "precision", 0)
@@ -174,6 +175,7 @@ class Builder:
         placed = [[f"{name} to nvm", "Reformat"] for name in linear]
         placed += [[f"{name} copy finish", "FinishNvmRegion"] for name in edges]
         layers = [layer for layer in network._layers if layer._op not in _CONVERSIONS]
+        placed += [[layer.name, "Cast"] for layer in network._layers if layer._op == "Cast"]
         for moved, run in groupby(layers, lambda x: x._op in _NOT_ON_THE_DLA or x.name in refused):
             names = [layer.name for layer in run]
             if moved:

@@ -32,6 +32,11 @@ class ILayer:
     def __init__(self, node, outputs):
         self._name, self._op = node.name, node.op_type
         self._outputs, self._num_outputs = outputs, len(outputs)
+        self._stored_as = None
+
+    @only(until=(11,))
+    def set_output_type(self, index, dtype):
+        self._stored_as = dtype.name
 
     def get_output(self, index):
         return self._outputs[index]

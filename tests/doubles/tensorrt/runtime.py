@@ -45,8 +45,8 @@ class Runtime:
 
 
 class EngineInspector:
-    def __init__(self, header):
-        self._header = header
+    def __init__(self, engine):
+        self._engine, self._header = engine, engine._header
 
     def get_engine_information(self, format):
         assert format.name == "JSON"
@@ -68,7 +68,7 @@ class ICudaEngine:
         self._trt._controls.gpu.objects.add(self)
 
     def create_engine_inspector(self):
-        return self._trt.EngineInspector(self._header)
+        return self._trt.EngineInspector(self)
 
     def create_execution_context(self):
         try:
