@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Iterator, Sequence
 
 from jedic.apps import open_application
 from jedic.compiler.build import build_plans
@@ -37,6 +41,7 @@ from jedic.runtime.manifest import Manifest, Report
 from jedic.targets import Target
 
 CALIBRATION_CACHE = "stages/calibration.cache"
+_RARELY = 200_000  # allocations between collections
 
 _log = logging.getLogger(__name__)
 
@@ -50,10 +55,11 @@ def compile(model: StrPath | Graph, **options: Any) -> Bundle:
     settings = _settings(options)
     target = choose_target(settings)
     draft = Draft(settings.output or f"{model_name(model)}.jedic")
-    graph = source_graph(model, settings)
     with draft, tempfile.TemporaryDirectory(prefix="jedic-") as scratch:
-        manifest = _Compilation(graph, target, settings, draft).run(Path(scratch))
-        del graph  # TensorRT's builder needs the memory
+        with _collecting_rarely():
+            compilation = _Compilation(source_graph(model, settings), target, settings, draft)
+            manifest = compilation.run(Path(scratch))
+        del compilation  # TensorRT's builder needs the memory
         build_plans(draft, manifest, settings)
         return draft.commit(manifest)
 
@@ -71,6 +77,20 @@ def _settings(options: dict[str, Any]) -> Options:
     for name in options.keys() - known:
         raise TypeError(f"unexpected keyword argument {name!r}. {suggest(name, known)}".strip())
     return Options(**options)
+
+
+@contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """A graph is a great many small objects, which Python's collector would walk over and over."""
+    young, *older = gc.get_threshold()
+    if not 0 < young < _RARELY:  # it is off, or another compilation will restore it
+        yield
+        return
+    gc.set_threshold(_RARELY, *older)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, *older)
 
 
 class _Compilation:
@@ -174,8 +194,9 @@ class _Compilation:
             self._report,
             manifest.batch,
         )
-        for index, (stage, graph) in enumerate(zip(manifest.stages, graphs)):
-            write_stage(self._draft, stage, graph)
+        with ThreadPoolExecutor(4) as pool:  # most of the time goes to the disk
+            list(pool.map(partial(write_stage, self._draft), manifest.stages, graphs))
+        for index, graph in enumerate(graphs):
             self._dump(f"stage{index}", graph)
 
     def _verify(self, sample: dict[str, Array], expected: dict[str, Array]) -> None:

@@ -22,6 +22,8 @@ STAGE = TAG_PREFIX + "stage"  # index of the stage that placement chose
 DEVICE = TAG_PREFIX + "device"  # the user's pin: "gpu", "dla" or "cpu"
 PRECISION = TAG_PREFIX + "precision"  # where it differs from the stage's
 
+_CONTROL_FLOW = frozenset({"If", "Loop", "Scan", "SequenceMap"})
+
 
 def tags(node: gs.Node) -> dict[str, Any]:
     return {key: value for key, value in node.attrs.items() if key.startswith(TAG_PREFIX)}
@@ -57,6 +59,8 @@ def describe(node: gs.Node) -> str:
 
 def bodies(node: gs.Node) -> list[gs.Graph]:
     """Return the subgraphs of an If, Loop or Scan."""
+    if node.op not in _CONTROL_FLOW and not node.domain:  # this is asked of every node, often
+        return []
     return [value for value in node.attrs.values() if isinstance(value, gs.Graph)]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Sequence
 
+import numpy as np
 import onnx_graphsurgeon as gs
 
 from jedic.errors import InputError
@@ -11,12 +12,14 @@ from jedic.ir import Graph
 from jedic.ir.cloning import Cloner
 from jedic.ir.nodes import (
     STAGE,
+    constant,
     describe,
     is_op,
     is_static,
     layer_of,
     producer,
     reads,
+    same_tags,
     shape_text,
     writes,
 )
@@ -24,6 +27,7 @@ from jedic.ir.nodes import (
 
 def split_stages(graph: Graph, count: int) -> list[Graph]:
     """Return the stages. Each reads whatever it needs from the inputs or any earlier stage."""
+    _make_crossings_unsigned(graph)
     members = _stage_members(graph, count)
     inputs = []
     for nodes in members:
@@ -61,6 +65,25 @@ def merge_stages(stages: Sequence[Graph]) -> Graph:
             whole.gs.nodes.append(node)
         known.update({tensor.name: cloner.tensor(tensor) for tensor in stage.outputs})
     return whole
+
+
+def _make_crossings_unsigned(graph: Graph) -> None:
+    """Shift an int8 Q/DQ pair that a cut separates to uint8, which means the same.
+
+    ONNX Runtime does so itself to reach its integer kernels, but only where it sees both nodes.
+    Left alone, the layers beside a cut would run in float and round differently.
+    """
+    for quantize in graph.find("QuantizeLinear", where=lambda node: STAGE in node.attrs):
+        undo, zero = graph.sole_reader(quantize.outputs[0]), constant(quantize, 2)
+        if undo is None or not is_op(undo, "DequantizeLinear") or zero is None:
+            continue
+        reader = graph.sole_reader(undo.outputs[0])
+        if reader is None or same_tags(reader, quantize, STAGE) or zero.dtype != np.int8:
+            continue
+        if zero.size == 1 and np.all(constant(undo, 2) == zero):
+            for node in (quantize, undo):
+                graph.set_input(node, 2, np.asarray(zero.astype(np.int16) + 128, np.uint8))
+            quantize.outputs[0].dtype = np.dtype(np.uint8)
 
 
 def _stage_members(graph: Graph, count: int) -> list[list[gs.Node]]:

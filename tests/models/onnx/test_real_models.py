@@ -25,8 +25,9 @@ def test_real_models_match_onnx_runtime_whole_and_cut(data, tmp_path, name, spli
     )
     for stage in bundle.manifest.stages:
         onnx.checker.check_model(str(bundle.path / stage.onnx), full_check=True)
-    inputs = sample_inputs(bundle.manifest.inputs, seed=1)
-    assert_same(run_bundle(bundle, inputs), run_onnx(path, inputs, optimize=True), 5e-4)
+    for seed in range(2):
+        inputs = sample_inputs(bundle.manifest.inputs, seed)
+        assert_same(run_bundle(bundle, inputs), run_onnx(path, inputs, optimize=True), 5e-4)
 
 
 @pytest.mark.parametrize("name", ["FastestDet", "blazeface_front_nhwc", "ultraface_RFB-320"])
