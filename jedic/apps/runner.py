@@ -27,6 +27,7 @@ from jedic.errors import InputError
 from jedic.files import StrPath
 from jedic.runtime.bundle import Bundle
 from jedic.runtime.loading import available_cores
+from jedic.runtime.manifest import Manifest
 from jedic.runtime.pipeline import Pipeline
 
 Progress = Callable[[str, int, Optional[int]], None]
@@ -144,12 +145,9 @@ def run(
         frames = opened.enter_context(
             closing(_Feed(source.frames(manifest.inputs, manifest.batch), stop))
         )
+        pre_workers, post_workers = worker_counts(manifest, pre_workers, post_workers)
         outcomes: Any = pipeline.process(
-            frames,
-            pre,
-            post,
-            pre_workers=_workers(pre_workers, manifest.pre_workers, 8),
-            post_workers=_workers(post_workers, manifest.post_workers, 4),
+            frames, pre, post, pre_workers=pre_workers, post_workers=post_workers
         )
         opened.callback(outcomes.close)
         begin = perf_counter()
@@ -166,6 +164,14 @@ def run(
     statistics.interrupted |= stop is not None and stop.is_set()
     statistics.dropped = source.dropped
     return statistics
+
+
+def worker_counts(
+    manifest: Manifest | None, pre: int | None = None, post: int | None = None
+) -> tuple[int, int]:
+    """Return the pre- and post-processing workers: as asked, as tuned, or by the cores."""
+    tuned = (manifest.pre_workers, manifest.post_workers) if manifest else (None, None)
+    return _workers(pre, tuned[0], 8), _workers(post, tuned[1], 4)
 
 
 def _workers(asked: int | None, tuned: int | None, most: int) -> int:
