@@ -1,0 +1,92 @@
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, List, Optional
+
+from typer import Argument, Option
+from typing_extensions import Annotated
+
+from jedic.cli import options, output
+from jedic.cli.build import BackendOption, BundleArgument, PluginOption, ensure_built
+
+if TYPE_CHECKING:
+    from jedic.apps.benchmark import Benchmark
+
+Inputs = Annotated[
+    Optional[List[str]],
+    Argument(metavar="[INPUT]...", help="What to measure on, as for run. Default: made-up input."),
+]
+
+
+def command(
+    bundle: BundleArgument,
+    inputs: Inputs = None,
+    seconds: Annotated[float, Option(help="How long to measure.")] = 3.0,
+    warm_up: Annotated[float, Option(metavar="SECONDS", help="How long to run first.")] = 1.0,
+    baseline: Annotated[
+        bool, Option("--baseline", help="Also measure one batch at a time, with no overlap.")
+    ] = False,
+    trace: Annotated[
+        Optional[Path], Option(metavar="FILE", help="Write a timeline for ui.perfetto.dev.")
+    ] = None,
+    as_json: options.Json = False,
+    buffers: Annotated[Optional[int], Option(help="Batches that can be in flight.")] = None,
+    pre_workers: Annotated[Optional[int], Option(help="Threads that decode and resize.")] = None,
+    post_workers: Annotated[Optional[int], Option(help="Threads that post-process.")] = None,
+    app: Annotated[options.Text, Option(help="In place of the bundle's own application.")] = None,
+    plugin: PluginOption = None,
+    backend: BackendOption = None,
+) -> None:
+    """Measure a bundle's speed and latency, and find its bottleneck."""
+    from functools import partial
+
+    from jedic.apps.benchmark import bench, inputs_or_made_up
+    from jedic.apps.trace import write_trace
+    from jedic.runtime.bundle import Bundle
+
+    ensure_built(bundle, plugin or (), backend)
+    manifest = Bundle(bundle).manifest
+    with inputs_or_made_up(inputs or (), manifest, app) as frames:
+        measure = partial(
+            bench,
+            bundle,
+            frames,
+            app=app,
+            plugins=plugin or (),
+            backend=backend,
+            seconds=seconds,
+            warm_up=warm_up,
+        )
+        result = measure(buffers=buffers, pre_workers=pre_workers, post_workers=post_workers)
+        serial = measure(buffers=1, pre_workers=1, post_workers=1) if baseline else None
+    if as_json:
+        extra = {"baseline": _as_json(serial)} if serial else {}
+        output.print_json({**_as_json(result), "made_up_input": not inputs, **extra})
+    else:
+        _print(result, serial, made_up=not inputs)
+    if trace is not None:
+        write_trace(trace, result.spans)
+
+
+def _as_json(result: Benchmark) -> dict[str, Any]:
+    fields = {key: value for key, value in vars(result).items() if key != "spans"}
+    return {**fields, "steps": [step._asdict() for step in result.steps]}
+
+
+def _print(result: Benchmark, serial: Benchmark | None, *, made_up: bool) -> None:
+    where = " (a reference run on the CPU)" if result.is_reference else ""
+    what = "made-up frames" if made_up else "frames"
+    output.say(f"Measured{where}, over {result.frames:,} {what}: {_speed(result)}")
+    output.table(
+        ["step", "device", ">ms", ">busy"],
+        ([s.name, s.devices, f"{s.ms:.2f}", f"{s.busy:.0%}"] for s in result.steps),
+    )
+    output.say(f"Bottleneck: {result.bottleneck}")
+    if serial is not None:
+        output.say(f"Baseline, with no overlap: {_speed(serial)}")
+        output.say(f"The pipeline is {result.fps / serial.fps:.2f} times as fast.")
+
+
+def _speed(result: Benchmark) -> str:
+    latency = ", ".join(f"{name} {result.latency_ms[name]:.1f} ms" for name in ("p50", "p99"))
+    return f"{result.fps:.1f} images/s; latency {latency}"

@@ -1,0 +1,1 @@
+"""Estimate how fast a mapping runs, and search for the fastest."""

@@ -1,0 +1,138 @@
+"""The cost model: from work to milliseconds, and from stages to a pipeline's pace.
+
+Its formulas take arrays wherever they take numbers. The search prices every possible stage at
+once with the same code that prices the stages of a bundle.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any, Mapping, NamedTuple, Sequence
+
+import numpy as np
+
+from jedic import limits
+from jedic.ir.nodes import Array
+from jedic.mapping import Assignment, kind_of
+from jedic.search.measurements import Corrections
+from jedic.search.rates import BOARDS, Constants, processor
+from jedic.search.work import Work
+from jedic.targets import Target
+
+DEVICES = ("gpu", "dla0", "dla1", "cpu")  # the last axis of an array of loads
+
+Numbers = Any  # a float, or an array of them
+
+_SHORTEST_MS = 1e-3  # for a network that only reshapes its input
+_REFORMAT_BYTES = 4  # an element is read and written
+
+
+class Edges(NamedTuple):
+    """What a stage costs besides its layers."""
+
+    tensors: Numbers  # that enter and leave it
+    elements: Numbers  # in those
+    loadables: Numbers
+
+
+class StageCost(NamedTuple):
+    loads: Array  # the ms for which one batch occupies each device, on average
+    ms: Numbers  # that one batch takes when nothing else runs, on the stage's slowest device
+
+
+class Pace(NamedTuple):
+    interval: Numbers  # ms from one batch to the next; infinite where the latency is too high
+    latency: Numbers  # ms, with the ring full
+    buffers: Numbers
+
+
+@dataclass(frozen=True)
+class CostModel:
+    target: Target
+    constants: Constants = field(default_factory=Constants)
+    measured: Corrections = field(default_factory=Corrections)
+    measured_in: str | None = None  # the precision of the stages that `measured` applies to
+
+    def corrected(self, found: Corrections, precision: str) -> CostModel:
+        shares = {"contention": found.contention, "overlap": found.overlap}
+        constants = replace(self.constants, **{k: v for k, v in shares.items() if v is not None})
+        return CostModel(self.target, constants, found, precision)
+
+    def step_ms(self, work: Work, kind: str, precision: str) -> Array:
+        """A roofline with a rounded corner, as arithmetic and traffic never overlap fully."""
+        device = processor(self.target, kind, self.constants)
+        rates = np.ones(len(work.macs))
+        for name, rate in device.macs_per_ms.items():
+            rates[work.precisions == name] = rate
+        ms: Array = np.hypot(work.macs / rates, work.traffic / device.bytes_per_ms)
+        ms += work.kernels * device.kernel_ms
+        measured: Mapping[Any, Sequence[float]] = self.measured.layer_ms
+        if precision == self.measured_in and kind in measured:
+            modelled = np.bincount(work.layers, ms)[work.layers]
+            ms *= np.array(measured[kind])[work.layers] / np.maximum(modelled, 1e-12)
+        return ms
+
+    def hand_over_ms(self, kind: str, edges: Edges) -> tuple[Numbers, Numbers]:
+        """Return the time to launch a stage, and the GPU's to bring tensors to and from a DLA."""
+        factors: Mapping[Any, float] = self.measured.hand_over
+        factor = factors.get(kind, 1.0)
+        launch = processor(self.target, kind, self.constants).launch_ms * factor
+        if kind != "dla":
+            return launch, 0.0
+        rate = BOARDS[self.target.name].gigabytes * 1e6 * self.constants.reformat_memory
+        copying = edges.elements * _REFORMAT_BYTES / rate
+        reformat = copying + edges.tensors * self.constants.gpu_kernel_ms
+        return launch * edges.loadables, reformat * factor
+
+    def stage_cost(
+        self, stage: Assignment, layers_ms: Mapping[str, Numbers], edges: Edges
+    ) -> StageCost:
+        """Price a stage whose layers take `layers_ms` on each kind of device that it has."""
+        loads = np.zeros((*np.shape(edges.tensors), len(DEVICES)))
+        slowest: Numbers = 0.0
+        for device in dict.fromkeys(stage.devices):
+            kind, turns = kind_of(device), stage.devices.count(device)
+            launch, reformat = self.hand_over_ms(kind, edges)
+            busy = layers_ms[kind] + launch
+            slowest = np.maximum(slowest, busy + reformat)
+            if turns * streams_per_turn(stage) > 1:  # the next batch is waiting as this one ends
+                busy = layers_ms[kind] * (1 - self.constants.overlap if kind == "gpu" else 1)
+            loads[..., DEVICES.index(device)] += busy * turns / len(stage.devices)
+            loads[..., DEVICES.index("gpu")] += reformat * turns / len(stage.devices)
+        return StageCost(loads, slowest)
+
+    def period(self, loads: Array) -> Numbers:
+        """Return the busiest device's time, plus what the others' use of the memory costs it."""
+        busiest = loads.max(axis=-1)
+        period = busiest + self.constants.contention * (loads.sum(axis=-1) - busiest)
+        return np.maximum(period, _SHORTEST_MS)
+
+
+@dataclass(frozen=True)
+class Ring:
+    """What the user has said about the batches in flight."""
+
+    buffers: int | None = None
+    max_latency: float = math.inf
+
+    def pace(self, stages: Sequence[Assignment], period: Numbers, path: Numbers) -> Pace:
+        """Apply Little's law. `path` is the time of a batch through an idle pipeline."""
+        buffers: Numbers = self.buffers
+        if buffers is None:
+            room = np.floor(self.max_latency / period * (1 - 1e-12))  # never over by rounding
+            buffers = np.clip(room, 1, default_buffers(stages))
+        interval = np.maximum(period, path / buffers)
+        latency = interval * buffers
+        return Pace(np.where(latency <= self.max_latency, interval, np.inf), latency, buffers)
+
+
+def streams_per_turn(stage: Assignment) -> int:
+    """Return the streams of each entry in a stage's devices. A DLA core loads a copy for each."""
+    return math.ceil(stage.streams / len(stage.devices))
+
+
+def default_buffers(stages: Sequence[Assignment]) -> int:
+    """As `Pipeline` has it: one for each stream, one being filled and one being read."""
+    streams = sum(streams_per_turn(stage) * len(stage.devices) for stage in stages)
+    return min(streams + 2, limits.BUFFERS)

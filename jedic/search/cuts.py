@@ -1,0 +1,140 @@
+"""Find the best cuts for each order of devices, by branch and bound on the chain's tables.
+
+The period is at least any weighted mean of the devices' loads, and the least such mean of the
+remaining stages is a shortest path. So a few weightings bound each unfinished mapping tightly.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Iterable, NamedTuple, Sequence
+
+import numpy as np
+
+from jedic.ir.nodes import Array
+from jedic.mapping import Assignment, Mapping, kind_of
+from jedic.search.chain import Chain
+from jedic.search.costs import DEVICES, CostModel, Pace, Ring, StageCost, streams_per_turn
+from jedic.search.layouts import Layout, handicap
+
+_GPU_WEIGHTS = (0.0, 0.3, 0.45, 0.55, 0.65, 0.75, 0.87, 1.0)
+_AT_ONCE = 32  # unfinished mappings that grow by a stage together
+# Thousands of cuts can tie in a very even network. The most promising are looked at first.
+_MOST_GROWN = 2048
+_TIE = 1 - 1e-8
+
+
+class Found(NamedTuple):
+    mapping: Mapping
+    pace: Pace
+
+    @property
+    def score(self) -> float:
+        """Less is better. It is rounded, so that what ties on paper ties here."""
+        return float(f"{self.pace.interval * handicap(self.mapping.stages):.9g}")
+
+
+class _Partial(NamedTuple):
+    """Mappings whose first stages are cut, one in each row."""
+
+    places: Array
+    loads: Array
+    path: Array
+    loadables: Array  # on each device
+    bound: Array  # no way to finish has a shorter interval
+
+    def rows(self, which: Array | slice) -> _Partial:
+        return _Partial(*(column[which] for column in self))
+
+
+class Search:
+    def __init__(self, chain: Chain, model: CostModel, ring: Ring) -> None:
+        self._chain, self._model, self._ring = chain, model, ring
+        self._room = chain.dla.loadables_per_core if chain.dla else 0
+        shares = np.array([[gpu, (1 - gpu) / 2, (1 - gpu) / 2, 0] for gpu in _GPU_WEIGHTS]).T
+        contention = model.constants.contention
+        self._weights = contention + (1 - contention) * shares
+        self._tables: dict[Assignment, StageCost] = {}
+        at_end = np.full((chain.places, len(_GPU_WEIGHTS) + 1), np.inf)
+        at_end[-1] = 0
+        self._rests: dict[Layout, Array] = {(): at_end}
+
+    def ranked(self, layouts: Iterable[Layout], count: int) -> list[Found]:
+        """Return the best orders of devices, each with its best cuts. A tie goes to the first."""
+        best: dict[object, Found] = {}
+        ranking: list[Found] = []
+        for layout in layouts:
+            order = tuple(stage.devices for stage in layout)
+            rivals = [*ranking[count - 1 : count], *([best[order]] if order in best else [])]
+            to_beat = min((rival.score for rival in rivals), default=math.inf) / handicap(layout)
+            if (found := self.best(layout, to_beat)) is not None:
+                best[order] = found
+                ranking = sorted(best.values(), key=lambda found: found.score)
+        return ranking[:count]
+
+    def best(self, layout: Layout, to_beat: float = math.inf) -> Found | None:
+        """Return the best cuts for a layout, if they give a shorter interval than `to_beat`."""
+        nothing = np.zeros((1, len(DEVICES)))
+        waiting = [_Partial(np.zeros((1, 1), int), nothing, np.zeros(1), nothing, np.zeros(1))]
+        places, grown = None, 0
+        while waiting and (grown < _MOST_GROWN or to_beat == math.inf):
+            partial = waiting.pop()
+            partial = partial.rows(partial.bound < to_beat * _TIE)
+            if not len(partial.bound):
+                continue
+            if partial.places.shape[1] > len(layout):  # finished, so the bound is the interval
+                places, to_beat = partial.places[0], partial.bound[0]
+                continue
+            waiting.append(partial.rows(slice(_AT_ONCE, None)))
+            waiting.append(self._grow(layout, partial.rows(slice(_AT_ONCE)), to_beat))
+            grown += min(len(partial.bound), _AT_ONCE)
+        return None if places is None else self.price(layout, places.tolist())
+
+    def totals(self, layout: Layout, places: Sequence[int]) -> StageCost:
+        """Add up one mapping's stages. `places` has its cuts, between the first and last place."""
+        spans = list(zip(map(self._table, layout), places, places[1:]))
+        loads = np.sum([table.loads[start, end] for table, start, end in spans], axis=0)
+        return StageCost(loads, sum(table.ms[start, end] for table, start, end in spans))
+
+    def price(self, layout: Layout, places: Sequence[int]) -> Found:
+        loads, path = self.totals(layout, places)
+        pace = self._ring.pace(layout, self._model.period(loads), path)
+        return Found(Mapping(layout, self._chain.cuts_at(places)), Pace(*map(float, pace)))
+
+    def _grow(self, layout: Layout, partial: _Partial, to_beat: float) -> _Partial:
+        """Add the next stage in every way that may still win, the most promising first."""
+        done = partial.places.shape[1]
+        stage, rest = layout[done - 1], self._rest(layout[done:])
+        table, starts = self._table(stage), partial.places[:, -1]
+        rows, ends = np.nonzero(np.isfinite(table.ms[starts] + rest[:, -1]))
+        spans, rest = (starts[rows], ends), rest[ends]
+
+        loads = partial.loads[rows] + table.loads[spans]
+        path = partial.path[rows] + table.ms[spans]
+        copies = [(kind_of(d) == "dla" and d in stage.devices) for d in DEVICES]
+        added = np.outer(self._chain.edges.loadables[spans], copies) * streams_per_turn(stage)
+        loadables = partial.loadables[rows] + added
+        means = (loads @ self._weights + rest[:, :-1]).max(axis=1)
+        period = np.maximum(self._model.period(loads), means)
+        bound = self._ring.pace(layout, period, path + rest[:, -1]).interval
+
+        hopeful = np.nonzero((bound < to_beat) & (loadables.max(axis=1) <= self._room))[0]
+        places = np.column_stack([partial.places[rows], ends])
+        grown = _Partial(places, loads, path, loadables, bound)
+        return grown.rows(hopeful[np.argsort(bound[hopeful], kind="stable")])
+
+    def _table(self, stage: Assignment) -> StageCost:
+        if stage not in self._tables:
+            self._tables[stage] = self._chain.stage_costs(self._model, stage)
+        return self._tables[stage]
+
+    def _rest(self, stages: Layout) -> Array:
+        """From each place to the end by these stages: each least weighted load, and least time."""
+        if stages not in self._rests:
+            table, after = self._table(stages[0]), self._rest(stages[1:])
+            ends = np.isfinite(after[:, -1])
+            ms = table.ms[:, ends, None]
+            means = np.where(np.isfinite(ms), table.loads[:, ends] @ self._weights, np.inf)
+            totals = np.concatenate([means, ms], axis=-1) + after[ends]
+            self._rests[stages] = totals.min(axis=1, initial=np.inf)
+        return self._rests[stages]

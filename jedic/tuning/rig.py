@@ -1,0 +1,178 @@
+"""Build candidates in a scratch folder, and measure them on this machine."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import logging
+import os
+import shutil
+from contextlib import contextmanager
+from pathlib import Path
+from time import monotonic
+from typing import Any, Iterator, Sequence, cast
+
+from jedic import limits
+from jedic.apps.benchmark import Benchmark, bench, inputs_or_made_up
+from jedic.apps.tegrastats import recording
+from jedic.compiler import compile
+from jedic.compiler.options import Options
+from jedic.errors import InputError
+from jedic.files import StrPath
+from jedic.ir import Graph
+from jedic.mapping import kind_of, parse_split
+from jedic.runtime.bundle import Bundle
+from jedic.runtime.draft import Draft
+from jedic.runtime.loading import available_cores, usable_loader
+from jedic.runtime.manifest import Manifest
+from jedic.search.measurements import Setting, StageTime, Trial
+
+_TRIAL_SHARE = 1 / 120  # of the budget
+_TRIAL_SECONDS = 0.2, 2.0  # at least, and at most
+
+
+def has_power_meter() -> bool:
+    return shutil.which("tegrastats") is not None
+
+
+class Machine:
+    """`options` are those for compiling `graph`. `budget` is in seconds, and starts now."""
+
+    def __init__(
+        self, graph: Graph, options: Options, inputs: Sequence[StrPath], folder: Path, budget: float
+    ) -> None:
+        self._graph, self._options, self._inputs, self._folder = graph, options, inputs, folder
+        self._began, self._budget = monotonic(), budget
+        self._seconds = min(max(budget * _TRIAL_SHARE, _TRIAL_SECONDS[0]), _TRIAL_SECONDS[1])
+        self._built: dict[str, Bundle] = {}
+        self._kept: Sequence[str] = ()
+        self._build_seconds = self._run_seconds = 0.0  # as they were last time
+
+    def keep(self, splits: Sequence[str]) -> None:
+        self._kept = splits
+
+    def can_afford(self, setting: Setting, share: float) -> bool:
+        building = 0 if setting.split in self._built else self._build_seconds
+        return monotonic() - self._began + building + self._run_seconds < share * self._budget
+
+    def run(self, setting: Setting) -> Trial:
+        watts: list[float | None] = [None]
+
+        @contextmanager
+        def meter() -> Iterator[None]:
+            with recording(Path(os.devnull)) as power:
+                yield
+            watts[0] = None if power is None else power.watts
+
+        bundle = self._bundle(setting)
+        result = self._bench(bundle, meter=meter() if has_power_meter() else None)
+        return Trial(
+            setting=setting,
+            fps=result.fps,
+            p50_ms=result.latency_ms["p50"],
+            p99_ms=result.latency_ms["p99"],
+            batch=bundle.manifest.batch,
+            host_bound=result.host_bound,
+            joules=watts[0] / result.fps if watts[0] else None,
+        )
+
+    def time_stages(self, setting: Setting) -> list[StageTime]:
+        """A cpu stage is timed on one core, and stated for all, which is how the model has it."""
+        cores = min(available_cores(), limits.STREAMS)
+        bundle = self._bundle(setting, cpu_streams=cores)
+        result = self._bench(bundle, buffers=1)
+        times = []
+        for stage, step in zip(bundle.manifest.stages, result.steps[1:]):
+            kind, *others = set(map(kind_of, stage.devices))
+            if not others:
+                ms = max(step.ms / (cores if kind == "cpu" else 1), 1e-6)
+                times.append(StageTime(device=cast(Any, kind), layers=stage.layers, ms=ms))
+        return times
+
+    def finish(self, setting: Setting, profile: Path) -> Bundle:
+        """Compile the winner as its options would. The plans that were measured are kept."""
+        given = {"streams": setting.streams, "buffers": setting.buffers, "profile": profile}
+        bundle = self._compile(setting.split, **given)
+        bundle.manifest.pre_workers = setting.pre_workers
+        bundle.manifest.post_workers = setting.post_workers
+        return bundle
+
+    def _bundle(self, setting: Setting, cpu_streams: int | None = None) -> Bundle:
+        """Only the split needs a build. The rest of a setting is a matter of the manifest."""
+        if setting.split not in self._built:
+            self._build(setting)
+        bundle = self._built[setting.split]
+        manifest = copy.deepcopy(bundle.manifest)
+        streams = dict(zip(parse_split(setting.split)[0], setting.streams))
+        streams.update({("cpu",): cpu_streams} if cpu_streams else {})
+        as_asked = len(manifest.stages) == len(setting.streams) and not cpu_streams
+        for index, stage in enumerate(manifest.stages):  # placement may have added some
+            stage.streams = (
+                setting.streams[index]
+                if as_asked
+                else streams.get(tuple(stage.devices), stage.streams)
+            )
+        manifest.buffers = setting.buffers
+        manifest.pre_workers, manifest.post_workers = setting.pre_workers, setting.post_workers
+        if manifest != bundle.manifest:
+            self._built[setting.split] = copy_bundle(bundle, bundle.path, manifest)
+        return self._built[setting.split]
+
+    def _build(self, setting: Setting) -> None:
+        for split in [split for split in self._built if split not in self._kept]:
+            shutil.rmtree(self._built.pop(split).path)
+        began = monotonic()
+        with _quiet():  # the winner's notes are shown when it is compiled
+            bundle = self._compile(setting.split, streams=setting.streams, profile=None)
+        self._build_seconds = monotonic() - began
+        _, absence = usable_loader(bundle.manifest, self._options.backend)
+        if absence is not None:
+            raise InputError(
+                f"cannot tune for target {bundle.manifest.target} here, as {absence.message}",
+                "Run jedic tune on that machine. Here, --split auto estimates the best mapping.",
+            )
+        self._built[setting.split] = bundle
+
+    def _compile(self, split: str, **given: Any) -> Bundle:
+        place = self._folder / hashlib.sha256(split.encode()).hexdigest()[:16]
+        fixed = {"output": place, "split": split, "max_latency": None}
+        return compile(self._graph, **{**vars(self._options), **fixed, **given})
+
+    def _bench(self, bundle: Bundle, **more: Any) -> Benchmark:
+        options, began = self._options, monotonic()
+        with inputs_or_made_up(self._inputs, bundle.manifest, options.app) as inputs:
+            result = bench(
+                bundle,
+                inputs,
+                seconds=self._seconds,
+                warm_up=self._seconds / 4,
+                app=options.app if options.app and ":" in options.app else None,
+                plugins=options.plugins,
+                backend=options.backend,
+                **more,
+            )
+        self._run_seconds = monotonic() - began
+        options.progress("Tuning (seconds)", int(monotonic() - self._began), int(self._budget) + 1)
+        return result
+
+
+def copy_bundle(bundle: Bundle, place: StrPath, manifest: Manifest) -> Bundle:
+    """Put a bundle's files in a place, under another manifest, in one step."""
+    with Draft(place) as draft:
+        for name in bundle.manifest.files:
+            try:
+                os.link(bundle.path / name, draft.file(name))
+            except OSError:  # a file system without links
+                shutil.copyfile(bundle.path / name, draft.file(name))
+        return draft.commit(manifest)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    logger = logging.getLogger("jedic.compiler")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

@@ -1,0 +1,234 @@
+"""One run of `jedic tune`: from the options to the winning bundle, with nothing lost on the way."""
+
+from __future__ import annotations
+
+import fcntl
+import glob
+import hashlib
+import logging
+import math
+import os
+import shutil
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Iterator, NamedTuple, Sequence, cast
+
+from jedic.apps import Source
+from jedic.apps.runner import worker_counts
+from jedic.compiler.estimating import SHOWN, Space
+from jedic.compiler.options import Options
+from jedic.compiler.planning import choose_mapping, is_auto
+from jedic.compiler.source import source_graph
+from jedic.errors import InputError, choose
+from jedic.files import StrPath
+from jedic.ir import Graph
+from jedic.mapping import Mapping
+from jedic.models import model_name
+from jedic.passes.cutting import equal_cuts
+from jedic.runtime.board import power_mode
+from jedic.runtime.bundle import Bundle
+from jedic.runtime.draft import Draft
+from jedic.runtime.loading import available_cores
+from jedic.runtime.machine import this_target
+from jedic.runtime.manifest import Candidate
+from jedic.search.costs import default_buffers
+from jedic.search.measurements import (
+    Setting,
+    Study,
+    Trial,
+    fingerprint,
+    read_studies,
+    write_studies,
+)
+from jedic.targets import Target, find_target
+from jedic.tuning.correcting import correct
+from jedic.tuning.rig import Machine, copy_bundle, has_power_meter
+from jedic.tuning.tuner import Freedom, Goal, Tuner
+
+# The options that change what a trial measures, or which settings may be tried.
+_CONDITIONS = (
+    "app", "app_options", "aux_streams", "backend", "buffers", "cuda_graphs", "dla_sram", "exact",
+    "layer_precision", "max_loadables", "max_loss", "pin", "precision", "streams", "strict",
+    "workspace",
+)  # fmt: skip
+
+_log = logging.getLogger(__name__)
+
+
+class Tuned(NamedTuple):
+    bundle: Bundle
+    best: Trial
+    default: Trial
+    profile: Path
+
+
+def tune(
+    model: StrPath | Graph,
+    inputs: Sequence[StrPath] = (),
+    *,
+    budget: float = 10.0,
+    objective: str = "fps",
+    fresh: bool = False,
+    **of_compile: Any,
+) -> Tuned:
+    """Do what `jedic tune` does. `budget` is in minutes; further keywords are `compile`'s."""
+    options = Options(**of_compile)
+    if not 0 < budget < math.inf:
+        raise InputError(f"--budget cannot be {budget}.", "Give minutes, like 10 or 0.5.")
+    energy = choose("objective", objective, ("fps", "energy")) == "energy"
+    if energy and not has_power_meter():
+        raise InputError(
+            "--objective energy needs tegrastats, which comes with a Jetson and is not here.",
+            "Leave it out to tune for images/s.",
+        )
+    if inputs:
+        Source(inputs)  # refuses what it cannot list, before any long work
+    target = this_target() if options.target is None else find_target(options.target)
+    output = Path(options.output or f"{model_name(model)}.jedic")
+    Draft(output)  # refuses a place that holds something else
+    profile = Path(options.profile or output.resolve().with_suffix(".profile.json"))
+    graph, options = source_graph(model, options), _for_a_graph(options)
+    space, freedom, default = _plan(graph, target, options)
+    goal = Goal(energy, space.ring.max_latency)
+
+    with _scratch_folder(output) as folder:
+        study = _open_study(profile, space, target, _conditions(options, inputs), fresh=fresh)
+        machine = Machine(graph, options, inputs, folder, 60 * budget)
+        tuner = Tuner(space, target, study, machine, goal, freedom, lambda: _save(profile, study))
+        best = tuner.typical(tuner.tune(default))
+        _save(profile, study)
+        _check(best, goal, profile, out_of_time=tuner.out_of_time)
+        winner = machine.finish(best.setting, profile)
+        winner.manifest.report.candidates = _candidates(tuner, study, goal, best, default)
+        bundle = copy_bundle(winner, output, winner.manifest)
+    return Tuned(bundle, best, tuner.typical(default), profile)
+
+
+def _for_a_graph(options: Options) -> Options:
+    """Return options that serve for many compilations of a graph that is loaded already."""
+    lists: dict[str, Any] = {
+        k: list(v) for k, v in vars(options).items() if isinstance(v, Iterator)
+    }
+    return replace(options, weights=None, classes=None, input_shape=None, batch=None, **lists)
+
+
+def _plan(graph: Graph, target: Target, options: Options) -> tuple[Space, Freedom, Setting]:
+    """A split without cuts keeps its devices, and one with cuts keeps those too."""
+    split = None if is_auto(options.split) else options.split
+    if split is None:
+        space = Space(graph, target, options)
+        mapping, layouts = Mapping(space.layouts[0]), space.layouts
+    else:
+        mapping = choose_mapping(options, split, target, int8=False)
+        precision = options.precision and mapping.stages[0].precision
+        alike: dict[str, Any] = dict.fromkeys(("streams", "aux_streams", "dla_sram", "cuda_graphs"))
+        space = Space(graph, target, replace(options, precision=precision, **alike))
+        layouts = [] if mapping.cuts else [mapping.stages]
+        if not mapping.cuts:
+            mapping = replace(mapping, cuts=equal_cuts(graph, len(mapping.stages)))
+    default = Setting(
+        str(mapping),
+        tuple(stage.streams for stage in mapping.stages),
+        space.ring.buffers or default_buffers(mapping.stages),
+        *worker_counts(None),
+    )
+    return space, Freedom(layouts, options.streams is None, options.buffers is None), default
+
+
+def _conditions(options: Options, inputs: Sequence[StrPath]) -> str:
+    given = [getattr(options, name) or None for name in _CONDITIONS]
+    split = None if is_auto(options.split) else options.split
+    facts = [given, split, list(map(str, inputs)), available_cores(), power_mode()]
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
+
+
+def _identity(study: Study) -> tuple[str, ...]:
+    return study.network, study.target, study.precision, study.conditions
+
+
+def _open_study(path: Path, space: Space, target: Target, conditions: str, *, fresh: bool) -> Study:
+    for partial in path.parent.glob(f".{glob.escape(path.name)}.????????.partial"):
+        partial.unlink()  # of a run that was killed as it saved
+    study = Study(
+        model=space.graph.name,
+        network=fingerprint(space.graph),
+        target=str(target),
+        precision=cast(Any, space.chain.precision),
+        conditions=conditions,
+    )
+    earlier = read_studies(path) if path.exists() else []
+    for other in earlier:
+        if _identity(other) == _identity(study) and not fresh:
+            _log.info("resuming from the %d trials in %s.", len(other.trials), path)
+            other.corrections = correct(space.chain, target, other)
+            return other
+    return study
+
+
+def _save(path: Path, study: Study) -> None:
+    """Studies of other networks, boards and options stay in the file."""
+    others = read_studies(path) if path.exists() else []
+    write_studies(path, [*(x for x in others if _identity(x) != _identity(study)), study])
+
+
+@contextmanager
+def _scratch_folder(output: Path) -> Iterator[Path]:
+    """Yield a folder beside the bundle. A killed run's builds are used again, and then removed."""
+    folder = output.resolve().with_name(f".{output.resolve().name}.tuning")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        handle = os.open(folder, os.O_RDONLY)
+    except OSError as error:
+        raise InputError(
+            f"cannot write beside {output}: {error.strerror}.", "Choose another place with -o."
+        ) from None
+    try:
+        fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(handle)
+        raise InputError(
+            f"another jedic tune is at work on {output}.", "Wait for it: two would slow each other."
+        ) from None
+    except OSError:  # a file system without locks
+        pass
+    try:
+        yield folder / "builds"  # a draft locks the folder that it lies in
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        os.close(handle)
+
+
+def _check(best: Trial, goal: Goal, profile: Path, *, out_of_time: bool) -> None:
+    if best.p99_ms > goal.max_latency:
+        raise InputError(
+            f"nothing that was measured stays within {goal.max_latency:g} ms; the quickest, "
+            f"{best.setting.split}, has a p99 of {best.p99_ms:.3g} ms.",
+            f"Raise --max-latency or --budget. The measurements are kept in {profile}.",
+        )
+    if goal.energy and best.joules is None:
+        raise InputError("tegrastats gave no power readings.", "Run it as root, with --fresh.")
+    if out_of_time:
+        _log.info("the budget ran out first. Run the same command again to go on from here.")
+
+
+def _candidates(
+    tuner: Tuner, study: Study, goal: Goal, best: Trial, default: Setting
+) -> list[Candidate]:
+    """List the winner, the best of other splits, and the default."""
+    typical = map(tuner.typical, dict.fromkeys(trial.setting for trial in study.trials))
+    by_split = {best.setting.split: best}
+    for trial in sorted(typical, key=goal.merit, reverse=True):
+        by_split.setdefault(trial.setting.split, trial)
+    shown = {trial.setting: trial for trial in list(by_split.values())[:SHOWN]}
+    shown[default] = tuner.typical(default)
+    return [
+        Candidate(
+            split=setting.split,
+            streams=":".join(map(str, setting.streams)),
+            fps=trial.fps,
+            latency_ms=trial.p50_ms,
+            measured=True,
+        )
+        for setting, trial in shown.items()
+    ]

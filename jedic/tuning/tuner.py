@@ -1,0 +1,242 @@
+"""Decide what to measure next. Every decision follows from the study, so a new run resumes."""
+
+from __future__ import annotations
+
+import logging
+import math
+from dataclasses import dataclass, replace
+from typing import Callable, Iterator, Protocol, Sequence
+
+from msgspec.structs import replace as changed
+
+from jedic import limits
+from jedic.compiler.estimating import Space
+from jedic.errors import JedicError
+from jedic.mapping import Mapping, kind_of
+from jedic.search.costs import CostModel, Ring, default_buffers
+from jedic.search.cuts import Found, Search
+from jedic.search.layouts import Layout
+from jedic.search.measurements import Setting, StageTime, Study, Trial
+from jedic.targets import Target
+from jedic.tuning.correcting import correct, layout_of, places_of, probe
+
+_SHORTLIST = 3
+_ROUNDS = 4  # of searching and correcting
+_GAIN = 0.01  # a smaller one is noise
+_CONFIRMATIONS, _DUEL = 2, 5  # runs of a new leader, and of it and the default at the end
+_EXPLORING = 0.8  # of the budget; the rest is for the duel
+_NEARLY = 1.1  # a moved cut is tried if the model finds it at most this much slower
+_STEPS = (1, -1, 2, -2)  # by which a cut is moved
+
+_log = logging.getLogger(__name__)
+
+
+class Rig(Protocol):
+    """The machine."""
+
+    def time_stages(self, setting: Setting) -> list[StageTime]: ...
+
+    def run(self, setting: Setting) -> Trial: ...
+
+    def keep(self, splits: Sequence[str]) -> None:
+        """Take note of the builds that will be needed again."""
+
+    def can_afford(self, setting: Setting, share: float) -> bool:
+        """Tell whether a measurement would end within this share of the budget."""
+
+
+@dataclass(frozen=True)
+class Goal:
+    energy: bool = False
+    max_latency: float = math.inf
+
+    def merit(self, trial: Trial) -> float:
+        """More is better. It is negative for a trial whose latency is too high."""
+        if trial.p99_ms > self.max_latency:
+            return -trial.p99_ms
+        return 1 / (trial.joules or math.inf) if self.energy else trial.fps
+
+
+@dataclass(frozen=True)
+class Freedom:
+    """What the user has left to be tuned."""
+
+    layouts: Sequence[Layout]  # none if the cuts are given
+    streams: bool
+    buffers: bool
+
+
+class Tuner:
+    def __init__(
+        self,
+        space: Space,
+        target: Target,
+        study: Study,
+        rig: Rig,
+        goal: Goal,
+        freedom: Freedom,
+        save: Callable[[], None],
+    ) -> None:
+        self._chain, self._target, self._study, self._rig = space.chain, target, study, rig
+        self._ring, self._goal, self._freedom, self._save = space.ring, goal, freedom, save
+        self._failed: set[str] = set()
+        self.out_of_time = False
+
+    def tune(self, default: Setting) -> Setting:
+        """Return the best setting found. It is the default unless another beat that in turns."""
+        self._default = self._best = default
+        self._rig.keep([default.split])
+        if not self._runs(default):
+            self._study.trials.append(self._rig.run(default))
+            self._learn()
+        for setting in dict.fromkeys(trial.setting for trial in self._study.trials):
+            self._challenge(setting)
+        if self._freedom.layouts:
+            self._profile()
+            self._follow_the_model()
+        while any(self._challenge(s) for s in (*self._moved_cuts(), *self._turned_knobs())):
+            pass
+        return self._duel()
+
+    def typical(self, setting: Setting) -> Trial:
+        """Return a setting's median trial; of two, the worse."""
+        trials = sorted(self._runs(setting), key=self._goal.merit)
+        return trials[(len(trials) - 1) // 2]
+
+    # What to try
+
+    def _profile(self) -> None:
+        stages = (stage for layout in self._freedom.layouts for stage in layout)
+        for kind in dict.fromkeys(kind_of(device) for stage in stages for device in stage.devices):
+            if (mapping := probe(self._chain, self._target, kind)) is not None:
+                self._time_stages(self._setting(mapping, 1))
+
+    def _follow_the_model(self) -> None:
+        for _ in range(_ROUNDS):
+            known = len(self._study.stage_times)
+            for found in self._shortlist():
+                setting = self._setting(found.mapping, int(found.pace.buffers))
+                self._challenge(setting)
+                self._time_stages(setting)
+            if len(self._study.stage_times) == known:
+                return
+
+    def _shortlist(self) -> list[Found]:
+        search, layouts = self._search(self._ring), self._freedom.layouts
+        # The model may be wrong about the latency too, so the limit alone never empties the list.
+        shortlist = search.ranked(layouts, _SHORTLIST) or self._search(Ring(1)).ranked(layouts, 1)
+        if self._goal.energy:  # which the model knows nothing of: add mappings that rest the GPU
+            frugal = [
+                x for x in layouts if x[0].on_dla and len(x) <= 2 and "gpu" not in x[0].devices
+            ]
+            shortlist += search.ranked(frugal, 2 * _SHORTLIST)
+        return shortlist
+
+    def _moved_cuts(self) -> Iterator[Setting]:
+        best, search = self._best, self._search(Ring())
+        if not self._freedom.layouts or (places := places_of(best, self._chain)) is None:
+            return
+        layout = layout_of(best, self._chain.precision)
+        moves = [
+            search.price(layout, [*places[:index], places[index] + step, *places[index + 1 :]])
+            for index in range(1, len(places) - 1)
+            for step in _STEPS
+            if places[index - 1] < places[index] + step < places[index + 1]
+        ]
+        now = search.price(layout, places).pace.interval
+        for found in sorted(moves, key=lambda found: found.pace.interval):
+            if found.pace.interval < _NEARLY * now:
+                yield changed(best, split=str(found.mapping))
+
+    def _turned_knobs(self) -> Iterator[Setting]:
+        best = self._best
+        layout = layout_of(best, self._chain.precision)
+        for devices in dict.fromkeys(stage.devices for stage in layout if self._freedom.streams):
+            each = next(stage.streams for stage in layout if stage.devices == devices) // len(
+                devices
+            )
+            for count in _around(each, limits.STREAMS // len(devices)):
+                streams = count * len(devices)
+                other = [replace(s, streams=streams) if s.devices == devices else s for s in layout]
+                more = (
+                    default_buffers(other) - default_buffers(layout) if self._freedom.buffers else 0
+                )
+                buffers = min(max(best.buffers + more, 1), limits.BUFFERS)
+                yield changed(best, streams=tuple(s.streams for s in other), buffers=buffers)
+        for count in _around(best.buffers, limits.BUFFERS) if self._freedom.buffers else ():
+            yield changed(best, buffers=count)
+        most = min(best.buffers, limits.WORKERS)  # a worker needs a buffer to work on
+        for knob in ("pre_workers", "post_workers"):
+            for count in _around(getattr(best, knob), most):
+                yield changed(best, **{knob: count})
+
+    def _setting(self, mapping: Mapping, buffers: int) -> Setting:
+        streams = tuple(stage.streams for stage in mapping.stages)
+        return changed(self._best, split=str(mapping), streams=streams, buffers=buffers)
+
+    def _search(self, ring: Ring) -> Search:
+        model = CostModel(self._target).corrected(self._study.corrections, self._study.precision)
+        return Search(self._chain, model, ring)
+
+    # Measuring
+
+    def _challenge(self, setting: Setting) -> bool:
+        """Make a setting the best if it leads after one run, and still leads after another."""
+        to_beat = self._goal.merit(self.typical(self._best))
+        for count in range(1, _CONFIRMATIONS + 1):
+            if not self._measure(setting, count, _EXPLORING):
+                return False
+            if self._goal.merit(self.typical(setting)) <= to_beat + _GAIN * abs(to_beat):
+                return False
+        self._best = setting
+        self._rig.keep([self._default.split, setting.split])
+        return True
+
+    def _duel(self) -> Setting:
+        """The best of many noisy runs was lucky, and the machine's speed drifts: take turns."""
+        pair = self._default, self._best
+        for count in range(2, _DUEL + 1) if self._best != self._default else ():
+            for setting in pair:
+                self._measure(setting, count, 1.0)
+        return max(pair, key=lambda setting: self._goal.merit(self.typical(setting)))
+
+    def _measure(self, setting: Setting, count: int, share: float) -> bool:
+        """Have `count` trials of a setting, given that there is one fewer."""
+        if len(self._runs(setting)) < count:
+            self._attempt(setting, share, lambda: self._study.trials.append(self._rig.run(setting)))
+        return len(self._runs(setting)) >= count
+
+    def _time_stages(self, setting: Setting) -> None:
+        times = self._study.stage_times
+        if setting.split not in times:
+            self._attempt(
+                setting,
+                _EXPLORING,
+                lambda: times.update({setting.split: self._rig.time_stages(setting)}),
+            )
+
+    def _attempt(self, setting: Setting, share: float, measure: Callable[[], None]) -> None:
+        if setting.split in self._failed:
+            return
+        if not self._rig.can_afford(setting, share):
+            self.out_of_time = True
+            return
+        try:
+            measure()
+        except JedicError as error:
+            _log.warning("%s is left out: %s", setting.split, error.message)
+            self._failed.add(setting.split)
+        else:
+            self._learn()
+
+    def _learn(self) -> None:
+        self._study.corrections = correct(self._chain, self._target, self._study)
+        self._save()
+
+    def _runs(self, setting: Setting) -> list[Trial]:
+        return [trial for trial in self._study.trials if trial.setting == setting]
+
+
+def _around(value: int, most: int) -> list[int]:
+    near = dict.fromkeys([2 * value, value + 1, value // 2, value - 1])
+    return [count for count in near if 1 <= count <= most]
