@@ -50,7 +50,7 @@ class Space:
             dla = replace(dla, loadables_per_core=room)
         self.chain = Chain(self.graph, alone.precision, dla, exact=options.exact)
         streams = None if options.streams is None else alone.streams
-        self.layouts = list(layouts(target, alone.precision, streams, with_dla=dla is not None))
+        self.layouts = list(layouts(target, self.chain, streams))
         self.ring = Ring(_buffers(options), _max_latency(options))
 
 

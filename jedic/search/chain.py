@@ -20,7 +20,7 @@ from jedic.passes.dla.loadables import loadables, tensor_bytes
 from jedic.passes.dla.rewrites import rewrite_for_dla
 from jedic.passes.dla.rules import refusal
 from jedic.search.costs import CostModel, Edges, StageCost
-from jedic.search.work import Step, count_work, float_layers, steps_of
+from jedic.search.work import Step, Work, count_work, float_layers, steps_of
 from jedic.targets import Dla
 
 _MOST_CUTS = 320  # the tables grow with its square
@@ -42,6 +42,7 @@ class Chain:
             on_dla: steps_of(form.nodes, precision, in_fp16)
             for on_dla, form in ((False, graph), (True, rewritten))
         }
+        self._work: dict[tuple[str, bool], Work] = {}
         nodes = [node for node in rewritten.nodes if layer_of(node) is not None]
         refused = [] if dla is None else [node for node in nodes if _barred(node, dla)]
         self.cuts = _choose_cuts(graph, rewritten, refused)  # the layer before each inner place
@@ -61,7 +62,9 @@ class Chain:
         self.edges = Edges(*self._handed_over(rewritten), self._count_loadables(pieces))
 
     def layer_ms(self, model: CostModel, kind: str, *, rewritten: bool) -> Array:
-        work = count_work(self._steps[rewritten], kind)
+        if (kind, rewritten) not in self._work:
+            self._work[kind, rewritten] = count_work(self._steps[rewritten], kind)
+        work = self._work[kind, rewritten]
         ms = model.step_ms(work, kind, self.precision)
         return np.bincount(work.layers, ms, self.layer_count)
 

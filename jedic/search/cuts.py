@@ -51,12 +51,13 @@ class Search:
     def __init__(self, chain: Chain, model: CostModel, ring: Ring) -> None:
         self._chain, self._model, self._ring = chain, model, ring
         self._room = chain.dla.loadables_per_core if chain.dla else 0
-        shares = np.array([[gpu, (1 - gpu) / 2, (1 - gpu) / 2, 0] for gpu in _GPU_WEIGHTS]).T
+        shares = np.array([[gpu, (1 - gpu) / 2, (1 - gpu) / 2, 0] for gpu in _GPU_WEIGHTS])
         contention = model.constants.contention
         self._weights = contention + (1 - contention) * shares
         self._tables: dict[Assignment, StageCost] = {}
-        at_end = np.full((chain.places, len(_GPU_WEIGHTS) + 1), np.inf)
-        at_end[-1] = 0
+        self._means: dict[Assignment, Array] = {}
+        at_end = np.full((len(_GPU_WEIGHTS) + 1, chain.places), np.inf)
+        at_end[:, -1] = 0
         self._rests: dict[Layout, Array] = {(): at_end}
 
     def ranked(self, layouts: Iterable[Layout], count: int) -> list[Found]:
@@ -105,18 +106,20 @@ class Search:
         """Add the next stage in every way that may still win, the most promising first."""
         done = partial.places.shape[1]
         stage, rest = layout[done - 1], self._rest(layout[done:])
-        table, starts = self._table(stage), partial.places[:, -1]
-        rows, ends = np.nonzero(np.isfinite(table.ms[starts] + rest[:, -1]))
-        spans, rest = (starts[rows], ends), rest[ends]
+        starts = partial.places[:, -1]
+        so_far = (partial.loads[:, None] * self._weights).sum(axis=-1).T
+        ahead = self._weighted(stage)[:-1, starts] + rest[:-1, None]
+        means = (so_far[..., None] + ahead).max(axis=0)
+        rows, ends = np.nonzero(means < to_beat)
 
+        table, spans = self._table(stage), (starts[rows], ends)
         loads = partial.loads[rows] + table.loads[spans]
         path = partial.path[rows] + table.ms[spans]
-        copies = [(kind_of(d) == "dla" and d in stage.devices) for d in DEVICES]
-        added = np.outer(self._chain.edges.loadables[spans], copies) * streams_per_turn(stage)
+        cores = [kind_of(device) == "dla" and device in stage.devices for device in DEVICES]
+        added = np.outer(self._chain.edges.loadables[spans], cores) * streams_per_turn(stage)
         loadables = partial.loadables[rows] + added
-        means = (loads @ self._weights + rest[:, :-1]).max(axis=1)
-        period = np.maximum(self._model.period(loads), means)
-        bound = self._ring.pace(layout, period, path + rest[:, -1]).interval
+        period = np.maximum(self._model.period(loads), means[rows, ends])
+        bound = self._ring.pace(layout, period, path + rest[-1, ends]).interval
 
         hopeful = np.nonzero((bound < to_beat) & (loadables.max(axis=1) <= self._room))[0]
         places = np.column_stack([partial.places[rows], ends])
@@ -128,13 +131,17 @@ class Search:
             self._tables[stage] = self._chain.stage_costs(self._model, stage)
         return self._tables[stage]
 
+    def _weighted(self, stage: Assignment) -> Array:
+        """Return a stage's table of mean loads for each weighting, and last its table of times."""
+        if stage not in self._means:
+            loads, ms = self._table(stage)
+            means = np.einsum("wd,dij->wij", self._weights, np.moveaxis(loads, -1, 0).copy())
+            self._means[stage] = np.concatenate([np.where(ms < np.inf, means, np.inf), [ms]])
+        return self._means[stage]
+
     def _rest(self, stages: Layout) -> Array:
-        """From each place to the end by these stages: each least weighted load, and least time."""
+        """Return the least of each of those, from each place to the end by these stages."""
         if stages not in self._rests:
-            table, after = self._table(stages[0]), self._rest(stages[1:])
-            ends = np.isfinite(after[:, -1])
-            ms = table.ms[:, ends, None]
-            means = np.where(np.isfinite(ms), table.loads[:, ends] @ self._weights, np.inf)
-            totals = np.concatenate([means, ms], axis=-1) + after[ends]
-            self._rests[stages] = totals.min(axis=1, initial=np.inf)
+            totals = self._weighted(stages[0]) + self._rest(stages[1:])[:, None]
+            self._rests[stages] = totals.min(axis=-1)
         return self._rests[stages]

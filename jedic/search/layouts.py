@@ -6,6 +6,7 @@ from itertools import product
 from typing import Iterator, Sequence, Tuple
 
 from jedic.mapping import DEFAULT_STREAMS, Assignment, kind_of
+from jedic.search.chain import Chain
 from jedic.targets import Target
 
 Layout = Tuple[Assignment, ...]
@@ -16,20 +17,23 @@ _MOST_GPU_TURNS = 4  # in a whole-network replica, for each frame that a DLA cor
 _FOR_THE_DLA, _FOR_MANY_STAGES, _FEW_STAGES = 1.05, 1.02, 3
 
 
-def layouts(
-    target: Target, precision: str, streams: int | None, *, with_dla: bool
-) -> Iterator[Layout]:
+def layouts(target: Target, chain: Chain, streams: int | None) -> Iterator[Layout]:
     """Yield the target's main device alone, and then the others, simplest first.
 
-    Unless `streams` is given, each device gets two, so that it never waits for the host. A DLA
-    core is tried with one as well, which needs half as many loadables.
+    Unless `streams` is given, each device gets two, so that it never waits for the host. Where
+    loadables may run short, a DLA core is tried with one as well, which needs half as many.
     """
-    cores = tuple(device for device in target.devices if kind_of(device) == "dla" and with_dla)
+    precision = chain.precision
     yield (Assignment(target.devices[:1], precision, streams or DEFAULT_STREAMS),)
-    for order in sorted(_orders(cores), key=len) if cores else ():
+    if chain.dla is None:
+        return
+    cores = tuple(device for device in target.devices if kind_of(device) == "dla")
+    most = 2 * DEFAULT_STREAMS * chain.edges.loadables.max()  # with two stages on a core
+    counts = [DEFAULT_STREAMS, 1] if most > chain.dla.loadables_per_core else [DEFAULT_STREAMS]
+    for order in sorted(_orders(cores), key=len):
         variants = (
             tuple(Assignment(d, precision, streams or _streams(d, each)) for d in order)
-            for each in (DEFAULT_STREAMS, 1)
+            for each in counts
         )
         yield from dict.fromkeys(variants)
 

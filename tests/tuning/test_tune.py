@@ -1,0 +1,161 @@
+import errno
+import fcntl
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import jedic
+from jedic.search import measurements
+from jedic.search.measurements import read_studies
+from jedic.tuning import tune
+from tests.search.graphs import convolutions
+from tests.tuning.standins import TARGET, TIMED, Timed, Truth
+
+
+def mapping_of(path):
+    manifest = jedic.Bundle(path).manifest
+    return [(s.devices, s.layers, s.streams) for s in manifest.stages], manifest.buffers
+
+
+def test_the_cpu_is_tuned_for_real(cli, model, trials, tmp_path):
+    out = cli("tune", model).out
+    cli("verify", "net.jedic")
+    manifest = jedic.Bundle("net.jedic").manifest
+    (study,) = read_studies(tmp_path / "net.profile.json")
+
+    assert "Tuned, measured" in out
+    assert manifest.pre_workers >= 1
+    assert all(candidate.measured for candidate in manifest.report.candidates)
+    assert len(study.corrections.layer_ms["cpu"]) == 3
+    assert sorted(os.listdir()) == ["net.jedic", "net.onnx", "net.profile.json"]
+
+
+def test_the_printed_line_and_the_profile_serve_on_another_machine(cli, model, board, trials):
+    trials(6)
+    out = cli("tune", model, *board).out
+    line = shlex.split(re.search("Compile it with: (.*)", out)[1])
+    cli("compile", model, "--target", TARGET.name, "-o", "again.jedic", "--no-verify", *line)
+    assert mapping_of("again.jedic") == mapping_of("net.jedic")
+
+    auto = "inspect", model, "--target", TARGET.name, "--split", "auto", "--json"
+    unaided = json.loads(cli(*auto).out)
+    corrected = json.loads(cli(*auto, "--profile", "net.profile.json").out)
+    assert unaided["estimated_fps"] > 5000
+    assert corrected["estimated_fps"] < 1500  # as each of three layers takes at least 1 ms
+
+
+@pytest.mark.parametrize("split", ["dla:gpu@layer0", "dla:gpu"])
+def test_a_given_split_is_kept(cli, model, board, trials, tmp_path, split):
+    cli("tune", model, *board, "--split", split, "--precision", "fp16:fp32")
+    (study,) = read_studies(tmp_path / "net.profile.json")
+    assert all(
+        trial.setting.split.startswith(split.replace("dla", "dla0")) for trial in study.trials
+    )
+    assert [s.precision for s in jedic.Bundle("net.jedic").manifest.stages] == ["fp16", "fp32"]
+
+
+def test_a_second_run_goes_on_and_other_studies_stay(cli, model, trials, tmp_path):
+    def run(*options):
+        trials(2)
+        return cli("tune", model, *options).err, read_studies(tmp_path / "net.profile.json")
+
+    _, (first,) = run()
+    notes, (second,) = run()
+    assert "resuming from the" in notes
+    assert second.trials[: len(first.trials)] == first.trials
+    assert len(second.trials) > len(first.trials)
+    assert run("--batch", 2)[1][0] == second
+    assert first.trials[0] not in run("--fresh")[1][-1].trials
+
+
+def test_energy_is_read_from_tegrastats(cli, model, trials, tmp_path, monkeypatch):
+    program = tmp_path / "bin/tegrastats"
+    program.parent.mkdir()
+    program.write_text("#!/bin/sh\necho 'GR3D_FREQ 0% VDD_IN 8000mW/8000mW'\nexec sleep 60\n")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{program.parent}:{os.environ['PATH']}")
+
+    assert "J an image" in cli("tune", model, "--objective", "energy").out
+    trial = read_studies(tmp_path / "net.profile.json")[0].trials[0]
+    assert trial.joules == pytest.approx(8 / trial.fps)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (["--budget", "0"], "--budget cannot be"),
+        (["--objective", "enrgy"], "Did you mean energy?"),
+        (["--objective", "energy"], "needs tegrastats"),
+        (["--target", "orin"], "cannot tune for target orin here"),
+        (["--split", "dla"], "target cpu has no dla0"),
+        (["--profile", "net.onnx"], "not a profile"),
+        (["-o", "net.onnx"], "is not a bundle"),
+        (["missing.jpg"], "missing.jpg"),
+    ],
+)
+def test_a_bad_request_changes_nothing(cli, model, trials, options, words):
+    before = model.read_bytes()
+    assert words in cli("tune", model, *options, status=2).err
+    assert (os.listdir(), model.read_bytes()) == (["net.onnx"], before)
+
+
+def test_an_unreachable_latency_is_an_error_that_keeps_the_measurements(cli, model, trials):
+    assert "measurements are kept" in cli("tune", model, "--max-latency", 1e-6, status=2).err
+    assert sorted(os.listdir()) == ["net.onnx", "net.profile.json"]
+
+
+def test_two_runs_do_not_share_a_bundle(cli, model, tmp_path):
+    (tmp_path / ".net.jedic.tuning").mkdir()
+    handle = os.open(tmp_path / ".net.jedic.tuning", os.O_RDONLY)
+    fcntl.flock(handle, fcntl.LOCK_EX)
+    assert "another jedic tune" in cli("tune", model, status=2).err
+    os.close(handle)
+
+
+def test_a_full_disk_loses_nothing(cli, model, trials, tmp_path, monkeypatch):
+    cli("compile", model)
+    before, saves, write = jedic.Bundle("net.jedic").manifest, [], measurements.write_bytes
+
+    def fill_up(path, data):
+        if saves:
+            raise OSError(errno.ENOSPC, "full")
+        saves.append(write(path, data))
+
+    monkeypatch.setattr(measurements, "write_bytes", fill_up)
+    assert "Free some space" in cli("tune", model, status=1).err
+    assert jedic.Bundle("net.jedic").manifest == before
+    assert len(read_studies(tmp_path / "net.profile.json")[0].trials) == 1
+    assert sorted(os.listdir()) == ["net.jedic", "net.onnx", "net.profile.json"]
+
+
+def test_a_killed_run_loses_nothing_and_the_next_cleans_up(cli, model, trials, tmp_path):
+    cli("compile", model)
+    environment = {**os.environ, "PYTHONPATH": str(Path(jedic.__file__).parents[1])}
+    command = [sys.executable, "-m", "jedic", "tune", model, "--budget", "0.5"]
+    with subprocess.Popen(command, env=environment) as process:
+        while not (tmp_path / "net.profile.json").exists() and process.poll() is None:
+            time.sleep(0.01)
+        process.kill()
+    (tmp_path / ".net.profile.json.0123abcd.partial").touch()
+
+    cli("verify", "net.jedic")
+    assert "resuming from the" in cli("tune", model).err
+    assert sorted(os.listdir()) == ["net.jedic", "net.onnx", "net.profile.json"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_timed_devices_are_tuned_to_within_five_percent(tmp_path, monkeypatch, seed):
+    """The judge is the stand-ins' own table of times, and not the clock."""
+    graph = convolutions(10, channels=256)
+    monkeypatch.setattr(Timed, "truth", truth := Truth(graph, seed))
+    options = {"target": TARGET.name, "backend": TIMED, "verify": False}
+    best = tune(graph, output=tmp_path / "x.jedic", budget=1, **options).best
+    assert truth.period(best.setting.split) < 1.05 * truth.best_period()
