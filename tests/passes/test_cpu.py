@@ -1,0 +1,150 @@
+import numpy as np
+import pytest
+
+import jedic
+from jedic.ir.nodes import layer_of
+from jedic.passes.activations import mish
+from jedic.passes.cpu import optimize_for_cpu
+from jedic.passes.cpu.channels import pad_channels
+from jedic.passes.cpu.halves import stack_halves
+from jedic.passes.cpu.joins import pool_before_joining
+from jedic.passes.cpu.mish import spell_mish_with_exp
+from tests.graphs import assert_same, feed, graph, kernel, load, noise, ops, random_model
+
+
+def rewritten(model, rewrite, *arguments):
+    """Apply a rewrite, and check that values and layers stay, and that the shapes it left hold."""
+    inputs, layers = feed(model), len(model.layers)
+    expected = model.run(inputs)
+    rewrite(model, *arguments)
+    shapes = [list(node.outputs[0].shape) for node in model.nodes]
+    assert None not in map(layer_of, model.find("Conv", "Gather"))
+    model.refresh()
+    assert [list(node.outputs[0].shape) for node in model.nodes] == shapes
+    assert len(model.layers) == layers
+    assert_same(model.run(inputs), expected, 2e-5)
+    return model
+
+
+def filters(model):
+    return [conv.outputs[0].shape[1] for conv in model.find("Conv")]
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "s = Softplus(x) t = Tanh(s) y = Mul(x, t)",
+        "e = Exp(x) p = Add(e, one) s = Log(p) t = Tanh(s) y = Mul(t, x)",
+    ],
+)
+def test_fast_mish_is_right_to_the_last_bits_even_where_exp_overflows(spelling):
+    x = np.float32([*np.linspace(-30, 30, 601), -3e38, -200, -87, 44, 45, 88, 89, 200, 3e38])
+    model = graph(f"float[{len(x)}] x", spelling, one=1.0)
+
+    model.apply(spell_mish_with_exp)
+
+    assert set(ops(model)) == {"Exp", "Add", "Mul", "Div"}
+    np.testing.assert_allclose(model.run({"x": x})["y"], mish(x.astype(float)), 1e-6, 1e-30)
+
+
+def test_a_curve_that_only_resembles_mish_is_left_alone():
+    model = graph("float[8] x", "s = Softplus(x) t = Sigmoid(s) y = Mul(x, t)")
+    assert ops(rewritten(model, spell_mish_with_exp)) == ["Softplus", "Sigmoid", "Mul"]
+
+
+def bottleneck(middle="m = Sigmoid(d)", outputs="y"):
+    body = f"""
+        a = Conv(x, first, bias)
+        d = Conv <group = 6, pads = [1, 1, 1, 1]> (a, depthwise, bias)
+        {middle}
+        s = Add(a, m)
+        y = Conv(s, last)
+    """
+    weights = {"first": kernel(6, 3, 1, 1), "depthwise": kernel(6, 1, 3, 3), "bias": noise(6)}
+    others = {"last": kernel(5, 6, 1, 1), "gains": noise(1, 6, 1, 1)}
+    return graph("float[2, 3, 8, 8] x", body, outputs, **weights, **others)
+
+
+@pytest.mark.parametrize("block", [8, 16])
+def test_thin_tensors_are_padded_through_depthwise_convolutions_and_sums(block):
+    assert filters(rewritten(bottleneck(), pad_channels, block)) == [block, block, 5]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"middle": "m = Softmax <axis = 1> (d)"}, {"middle": "m = Mul(d, gains)"}, {"outputs": "y,d"}],
+)
+def test_nothing_is_padded_where_the_new_channels_could_be_seen(options):
+    assert filters(rewritten(bottleneck(**options), pad_channels, 16)) == [6, 6, 5]
+
+
+def random_stem(seed):
+    """Thin layers with every kind of window, on an image of any height, and then a wide one."""
+    random = np.random.RandomState(seed)
+    lines, weights, x = ["t = Conv(x, first)"], {"first": kernel(8, 3, 1, 1)}, "t"
+    for i in range(random.randint(3, 7)):
+        size, stride = random.choice([1, 2, 3, 5]), random.choice([1, 1, 1, 2])
+        dilation = random.choice([1, 2])
+        total = (size - 1) * dilation
+        above, pooled_above = random.randint(total + 1), random.randint(size)
+        window = f"strides = [{stride}, 1], pads = [{above}, 0, {total - above}, 0]"
+        pool = (
+            f"kernel_shape = [{size}, 1], pads = [{pooled_above}, 0, {size - 1 - pooled_above}, 0]"
+        )
+        weights.update({f"w{i}": kernel(8, 8, size, 1, seed=i), f"d{i}": kernel(8, 1, size, 1)})
+        choices = [
+            f"t{i} = Conv <{window}, dilations = [{dilation}, 1]> ({x}, w{i}, bias)",
+            f"t{i} = Conv <{window}, dilations = [{dilation}, 1], group = 8> ({x}, d{i}, bias)",
+            f't{i} = Conv <auto_pad = "SAME_UPPER", strides = [2, 1], group = 8> ({x}, d{i})',
+            f"u{i} = MaxPool <{pool}> ({x}) t{i} = Add(u{i}, {x})",
+            f"t{i} = AveragePool <{pool}> ({x})",
+        ]
+        lines += [random.choice(choices), f"a{i} = LeakyRelu(t{i})"]
+        x = f"a{i}"
+    lines.append(f"wide = Conv <strides = [2, 2]> ({x}, last) y = Softmax <axis = 2> (wide)")
+    shape = f"float[{random.randint(1, 3)}, 3, {random.choice([250, 256, 384])}, 4] x"
+    return graph(shape, "\n".join(lines), bias=noise(8), last=kernel(24, 8, 1, 1), **weights)
+
+
+def test_stacked_halves_give_the_same_values_on_both_sides_of_the_cut():
+    stems = [rewritten(random_stem(seed), stack_halves, 16) for seed in range(30)]
+    assert sum("Gather" in ops(stem) for stem in stems) >= 10
+
+
+def test_a_stem_that_fills_its_blocks_is_not_stacked():
+    assert "Gather" not in ops(rewritten(random_stem(0), stack_halves, 4))
+
+
+@pytest.mark.parametrize(
+    ("axis", "outputs", "expected"),
+    [
+        (1, "y", ["MaxPool", "MaxPool", "Concat"]),
+        (2, "y", ["Concat", "MaxPool"]),
+        (1, "y,c", ["Concat", "MaxPool"]),
+    ],
+)
+def test_a_pool_moves_before_a_join_of_channels_that_nothing_else_reads(axis, outputs, expected):
+    body = f"""
+        c = Concat <axis = {axis}> (a, b)
+        y = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (c)
+    """
+    model = graph("float[1, 2, 5, 4] a, float[1, 2, 5, 4] b", body, outputs)
+    assert ops(rewritten(model, pool_before_joining)) == expected
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_any_graph_keeps_its_values(seed):
+    rewritten(load(random_model(seed)), optimize_for_cpu, 16)
+
+
+def test_yolo_fastest_is_stacked_and_padded_and_keeps_its_heads(data):
+    model = jedic.load(data / "darknet/trained/yolo-fastest-1.1.cfg")
+    model.apply(*jedic.passes.SIMPLIFY)
+    inputs = {"input": np.random.default_rng(0).random((1, 3, 320, 320), np.float32)}
+    expected = model.run(inputs)
+
+    optimize_for_cpu(model, 16)
+
+    assert filters(model)[0] == min(filters(model)) == 16
+    assert model.find("Conv")[0].outputs[0].shape[2] < 90
+    assert_same(model.run(inputs), expected, 5e-5)
