@@ -40,8 +40,7 @@ bench-gpu: $(call needs,torch $(CUDA))
 	$(BIN)/python -m benchmarks gpu
 
 figures: $(call needs)
-	$(BIN)/python -m benchmarks.dla
-	$(BIN)/python -m benchmarks.int8
+	$(BIN)/python -m benchmarks dla int8
 
 clean:
 	rm -rf $(VENV) build dist out *.egg-info

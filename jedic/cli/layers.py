@@ -75,5 +75,5 @@ def print_model(inspection: Inspection) -> None:
         )
     if inspection.stages:
         output.say()
-        print_stages(inspection.stages, {}, inspection.report)
+        print_stages(inspection.stages, inspection.boundaries, inspection.report)
         print_findings(inspection.stages, inspection.report, with_warnings=True)

@@ -33,6 +33,7 @@ from jedic.ir.nodes import Array
 from jedic.mapping import Assignment
 from jedic.models import model_name
 from jedic.passes import SIMPLIFY
+from jedic.passes.cpu import channel_block, optimize_for_cpu
 from jedic.passes.placement import honour_pins
 from jedic.passes.splitting import split_stages
 from jedic.runtime.bundle import Bundle
@@ -194,6 +195,9 @@ class _Compilation:
             self._report,
             manifest.batch,
         )
+        for graph, stage in zip(graphs, stages):
+            if stage.on_cpu and stage.precision == "fp32":
+                optimize_for_cpu(graph, None if self._target.jetson else channel_block())
         with ThreadPoolExecutor(4) as pool:  # most of the time goes to the disk
             list(pool.map(partial(write_stage, self._draft), manifest.stages, graphs))
         for index, graph in enumerate(graphs):

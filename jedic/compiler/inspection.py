@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Sequence
+from typing import Mapping, Sequence
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -15,7 +15,7 @@ from jedic.compiler.outline import batch_size
 from jedic.compiler.placing import place_on_dla, start_placement
 from jedic.compiler.planning import choose_target, is_auto
 from jedic.compiler.source import source_graph
-from jedic.compiler.stages import assignment_of, describe_stages
+from jedic.compiler.stages import assignment_of, boundary_types, describe_stages
 from jedic.errors import choose
 from jedic.files import StrPath
 from jedic.ir import Graph
@@ -61,6 +61,7 @@ class Inspection:
     layers: list[LayerFacts]
     cheapest_cuts: list[int]
     stages: list[Stage]  # none without a split
+    boundaries: Mapping[str, str]
     report: Report
 
 
@@ -76,6 +77,7 @@ def inspect_model(model: StrPath | Graph, options: Options) -> Inspection:
         graph, _verdicts(graph.copy(), target, precision, options.exact), precision
     )
     stages, report = [], Report()
+    boundaries: Mapping[str, str] = {}
     if options.split is not None:
         batch = batch_size(graph.inputs, graph.outputs)
         if is_auto(options.split):
@@ -89,10 +91,20 @@ def inspect_model(model: StrPath | Graph, options: Options) -> Inspection:
         graphs = split_stages(graph, len(assignments))
         stages = describe_stages(graphs, assignments, placement.cut_layers)
         add_estimates(source, graphs, stages, target, options, report, batch)
+        edges = [tensor.name for tensor in (*graph.inputs, *graph.outputs)]
+        boundaries = boundary_types(graphs, assignments, edges, all_have_ranges=True)
         layers = _with_devices(layers, graph, assignments)
     seeded = bool(graph.metadata.get("seeded_weights"))
     return Inspection(
-        graph.name, str(target), precision, seeded, layers, _cheapest_cuts(layers), stages, report
+        graph.name,
+        str(target),
+        precision,
+        seeded,
+        layers,
+        _cheapest_cuts(layers),
+        stages,
+        boundaries,
+        report,
     )
 
 
@@ -122,6 +134,7 @@ def inspect_bundle(bundle: Bundle) -> Inspection:
         layers,
         [],
         manifest.stages,
+        manifest.boundaries,
         manifest.report,
     )
 

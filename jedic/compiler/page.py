@@ -37,7 +37,7 @@ def write_page(inspection: Inspection, path: StrPath) -> None:
     legend = "".join(
         f'<span class="key {k}">{text}</span>' for k, text in _LEGEND.items() if k in used
     )
-    headings = ("", "Layer", "Output", "Device", "Multiply-adds", "Bytes crossing a cut after it")
+    headings = ("", "Layer", "Output", "Device", "Multiply-adds", "Crossing a cut after it")
     page = f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -91,7 +91,8 @@ def _rows(inspection: Inspection) -> Iterator[str]:
         crossing = ""
         if layer.cut_bytes is not None:
             star = " \u2605" if layer.index in inspection.cheapest_cuts else ""
-            crossing = f"{size(layer.cut_bytes)} in {layer.cut_tensors}{star}"
+            plural = "s" * (layer.cut_tensors > 1)
+            crossing = f"{size(layer.cut_bytes)}, {layer.cut_tensors} tensor{plural}{star}"
         reason = layer.reason or "the DLA takes it as it is"
         tip = f"{layer.type} {layer.index} writes {layer.output}\n{layer.dla}: {reason}"
         yield (

@@ -15,11 +15,12 @@ from jedic.compiler.tables import Table, check_table_fits, model_mark, read_tabl
 from jedic.errors import InputError, JedicError
 from jedic.ir import Graph
 from jedic.ir.nodes import PRECISION, STAGE, Array, layer_of
+from jedic.ir.work import macs
 from jedic.mapping import Assignment
 from jedic.passes.half import FP16_MAX, find_overflows
 from jedic.runtime.manifest import Lift, Report
 
-_OVERFLOW_FRAMES = 8
+_OVERFLOW_FRAMES, _OVERFLOW_MACS = 8, 1e11  # the most that the search for overflows runs
 
 _log = logging.getLogger(__name__)
 
@@ -67,7 +68,8 @@ class Precision:
             and stages[node.attrs[STAGE]].precision != "fp32"
             and not stages[node.attrs[STAGE]].on_cpu
         ]
-        real = (self._calibration or self._validation)[:_OVERFLOW_FRAMES]
+        affordable = min(int(_OVERFLOW_MACS // (sum(map(macs, nodes)) or 1)), _OVERFLOW_FRAMES)
+        real = (self._calibration or self._validation)[: max(affordable, 1)]
         frames = [inputs for inputs, _ in self._reader.batches(real)] or (
             [sample] if sample else []
         )

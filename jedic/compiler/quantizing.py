@@ -15,7 +15,7 @@ from jedic.ir.nodes import Array, layer_of
 from jedic.ir.work import macs
 from jedic.passes.int8.bounds import with_derived_ranges
 from jedic.passes.int8.histograms import DEFAULT_METHOD, METHODS
-from jedic.passes.int8.noise import noisy_layers
+from jedic.passes.int8.noise import layer_noise, noisy_layers
 from jedic.passes.int8.qdq import WEIGHTS_ON_GRID, insert_qdq
 from jedic.passes.int8.scheme import (
     DeviceOf,
@@ -32,7 +32,7 @@ from jedic.runtime.manifest import Accuracy, Lift, Report
 _HOLD_OUT_EVERY = 5
 _MOST_HELD_OUT = 100  # more would only make the gate's memory grow with the folder
 _NOISE_FRAMES = 4
-_RANKING_MACS = 2e11  # what ranking the layers may cost, beyond one frame
+_RANKING_MACS = 2e11  # beyond this, layers are ranked by their own noise, not the outputs'
 
 _NOISY = "its channels' ranges differ too much for one scale"
 _OVER_BUDGET = "lifted to meet --max-loss"
@@ -167,8 +167,12 @@ class Quantizer:
     def _rank(self, frames: Sequence[Frame]) -> list[int]:
         graph = self._trial()
         cost = sum(map(macs, graph.nodes)) * len(graph.find(where=is_weighted))
-        inputs = self._inputs(frames, min(max(int(_RANKING_MACS // max(cost, 1)), 1), 4))
-        return rank_layers(graph, self._device_of, inputs, self._options.libraries)
+        affordable = int(_RANKING_MACS // max(cost, 1))
+        inputs = self._inputs(frames, min(max(affordable, 1), _NOISE_FRAMES))
+        if affordable:
+            return rank_layers(graph, self._device_of, inputs, self._options.libraries)
+        noise = layer_noise(graph, self._device_of, inputs, self._options.libraries)
+        return sorted(noise, key=lambda layer: -noise[layer])
 
     def _meet_budget(
         self, gate: Gate, ranked: list[int], budget: float, unlifted: Judgement

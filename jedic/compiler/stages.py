@@ -110,7 +110,11 @@ def write_stage(draft: Draft, stage: Stage, graph: Graph) -> None:
 
 
 def boundary_types(
-    graphs: Sequence[Graph], assignments: Sequence[Assignment], model_edges: Sequence[str]
+    graphs: Sequence[Graph],
+    assignments: Sequence[Assignment],
+    model_edges: Sequence[str],
+    *,
+    all_have_ranges: bool = False,
 ) -> dict[str, Literal["float16", "int8"]]:
     """Return the narrowest type in which each tensor between stages loses nothing more."""
     votes: dict[str, set[str]] = {}
@@ -131,7 +135,7 @@ def boundary_types(
             wide = any(node.attrs.get(PRECISION) == "fp32" for node in users)
             if wide or assignment.precision == "fp32" or "cpu" in assignment.devices:
                 vote = "float32"
-            elif int8_rules(assignment) and tensor.name in ranges and lossless:
+            elif int8_rules(assignment) and lossless and (all_have_ranges or tensor.name in ranges):
                 vote = "int8"
             else:
                 vote = "float16"

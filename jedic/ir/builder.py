@@ -24,6 +24,7 @@ class Builder:
         self.nodes: list[gs.Node] = []
         self._results: list[gs.Tensor] | None = None
         self._fresh: Callable[[str], str] = names.fresh
+        self.opsets = opsets
         self._shapes = ShapeInference(opsets)
         self._scope = scope
         self._tags = dict(tags or {})

@@ -58,7 +58,8 @@ class ShapeInference:
             self._visit_if(node)
         elif all(tensor.dtype is not None for tensor in reads(node)):
             self._ask_onnx(node)
-            if not all(map(is_static, writes(node))) and self._has_fixed_sizes(node):
+            unsure = _onnx_may_miscount(node) or not all(map(is_static, writes(node)))
+            if unsure and self._has_fixed_sizes(node):
                 self._ask_runtime(node)
         _check_size(node)
         if is_constant(node, self._values) and self._is_cheap(node):
@@ -181,6 +182,14 @@ def find_schema(op: str, version: int, domain: str = "") -> onnx.defs.OpSchema |
         return onnx.defs.get_schema(op, version, domain)
     except onnx.defs.SchemaError:
         return None
+
+
+def _onnx_may_miscount(node: gs.Node) -> bool:
+    """Before opset 22, ONNX counts a window that starts in the padding. No runtime does."""
+    dilated_and_same = "dilations" in node.attrs and node.attrs.get("auto_pad", "").startswith("S")
+    return is_op(node, "AveragePool", "MaxPool") and bool(
+        node.attrs.get("ceil_mode") or dilated_and_same
+    )
 
 
 def _import_type(proto: onnx.TypeProto) -> tuple[Any, Any, str] | None:

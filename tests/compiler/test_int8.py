@@ -167,7 +167,15 @@ def test_a_cheap_layer_whose_channels_differ_widely_stays_in_fp16(quantize):
     assert (report.accuracy.loss < 0.05, report.warnings) == (True, [])
 
 
-def test_the_gate_warns_and_names_the_worst_layer(quantize, caplog):
+def test_on_the_dla_the_layer_that_writes_such_a_tensor_stays_in_fp16_too(quantize):
+    report = quantize(lopsided(depthwise=True), "dla").manifest.report
+    assert [lift.layers for lift in report.lifts if "channels" in lift.reason] == [[1, 2]]
+    assert report.accuracy.loss < 0.05
+
+
+@pytest.mark.parametrize("budget", [2e11, 1], ids=["by the outputs", "by each layer's noise"])
+def test_the_gate_warns_and_names_the_worst_layer(quantize, caplog, monkeypatch, budget):
+    monkeypatch.setattr("jedic.compiler.quantizing._RANKING_MACS", budget)
     accuracy = quantize(lopsided(depthwise=False)).manifest.report.accuracy
     assert (accuracy.worst_layers[0], accuracy.loss > 0.3) == (2, True)
     assert "most harmful layers are 2," in caplog.text

@@ -10,6 +10,7 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from jedic.ir import OPSET, Builder, Graph
+from jedic.ir.export import export_type
 from jedic.ir.nodes import attributes, constant, is_static, operand
 from jedic.ir.shapes import find_schema
 from jedic.models.onnx.deform import lower_deform_conv
@@ -95,7 +96,7 @@ def can_lower(node: gs.Node, opset: int, top_level: bool) -> bool:
         return top_level and all(map(is_static, tensors))
     if (schema := find_schema(node.op, OPSET)) is None:
         return find_schema(node.op, opset) is None  # a plugin, which no opset has
-    if not all(_has_old_type(node, tensor) for tensor in tensors):
+    if not _has_old_types(node, schema):
         return False
     for key, value in attributes(node).items():
         if value in _NEW_VALUES.get((node.op, key), ()):
@@ -107,7 +108,9 @@ def can_lower(node: gs.Node, opset: int, top_level: bool) -> bool:
         return operand(node, 1) is None or constant(node, 1) is not None
     if node.op == "Pad" and operand(node, 3) is not None:
         return is_static(node.inputs[0]) and all(constant(node, i) is not None for i in (1, 3))
-    if (node.op, "axes" in node.attrs) == ("Resize", True) or "num_outputs" in node.attrs:
+    if node.op == "Resize" and "axes" in node.attrs:
+        return operand(node, 1) is None and all(map(is_static, tensors))
+    if "num_outputs" in node.attrs:
         return all(map(is_static, tensors))
     return node.op != "DFT" and (node.op != "GridSample" or len(node.inputs[0].shape or ()) == 4)
 
@@ -136,15 +139,16 @@ def lower(graph: Graph, node: gs.Node) -> None:
             del node.attrs[key]
 
 
-def _has_old_type(node: gs.Node, tensor: gs.Tensor) -> bool:
-    if tensor.dtype is None:
-        return True
-    if node.op in ("QuantizeLinear", "DequantizeLinear"):
-        return tensor.dtype in (np.float32, np.int8, np.uint8, np.int32)
-    element = tensor.dtype
-    if not isinstance(element, int):
-        element = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(element))
-    return bool(element <= onnx.TensorProto.BFLOAT16)
+def _has_old_types(node: gs.Node, schema: onnx.defs.OpSchema) -> bool:
+    allowed = {c.type_param_str: c.allowed_type_strs for c in schema.type_constraints}
+    for tensors, formals in ((node.inputs, schema.inputs), (node.outputs, schema.outputs)):
+        for tensor, formal in zip(tensors, formals):
+            element = export_type(tensor).tensor_type.elem_type
+            name = f"tensor({onnx.TensorProto.DataType.Name(element).lower()})"
+            if element and name not in allowed.get(formal.type_str, [formal.type_str]):
+                return False
+    whole_numbers = np.dtype(node.inputs[0].dtype).kind != "f" if node.op == "Mod" else True
+    return whole_numbers or bool(node.attrs.get("fmod"))
 
 
 def _has_axes_input(node: gs.Node) -> bool:

@@ -8,7 +8,7 @@ from typing import Mapping, NamedTuple, Sequence
 import onnx_graphsurgeon as gs
 
 from jedic.errors import InputError
-from jedic.ir.nodes import DEVICE, describe, layer_of
+from jedic.ir.nodes import DEVICE, describe, elements, layer_of, reads, writes
 from jedic.ir.work import macs
 from jedic.mapping import Assignment, kind_of
 from jedic.passes.dla.loadables import loadables, within_memory
@@ -18,12 +18,14 @@ from jedic.passes.placement import Placed, as_stages, neighbours
 from jedic.targets import Dla
 
 PINNED = "pinned to the GPU"
-_TOO_SMALL = "too little work between two GPU stages to pay for the hand-over"
+_TOO_SMALL = "too little work to pay for a hand-over to the DLA"
 _DATA_SIZED = "it follows a tensor whose size depends on the data"
 
-# Published hand-overs take about 0.05 ms, in which a Jetson's GPU does some 10^8 multiply-adds.
+# Published hand-overs take about 0.05 ms, in which a Jetson's GPU does some 10^8 multiply-adds,
+# and it could do about 80 in the time that it takes to reformat one element.
 # A small network is judged by its own size instead, as the user did ask for the DLA.
 _WORTH_A_HAND_OVER = 100_000_000
+_WORTH_AN_ELEMENT = 80
 _WORTH_AS_A_SHARE = 0.03
 
 
@@ -38,6 +40,18 @@ class _Island(NamedTuple):
     @property
     def macs(self) -> int:
         return sum(map(macs, self.nodes))
+
+    @property
+    def hand_over_macs(self) -> int:
+        """What the GPU could do in the time that the island's inputs and outputs cost."""
+        own = {node.name for node in self.nodes}
+        touched = {t.name: t for node in self.nodes for t in (*reads(node), *writes(node))}
+        edges = [
+            tensor
+            for tensor in touched.values()
+            if any(node.name not in own for node in (*tensor.inputs, *tensor.outputs))
+        ]
+        return _WORTH_A_HAND_OVER + _WORTH_AN_ELEMENT * sum(map(elements, edges))
 
 
 def fall_back(
@@ -82,7 +96,7 @@ def _divide(
     placed: Sequence[Placed], index: int, reasons: Mapping[str, str], dla: Dla
 ) -> list[Placed]:
     stage = placed[index]
-    if not stage.assignment.on_dla:
+    if not stage.assignment.on_dla or not stage.nodes:
         return [stage._replace(added=False)]
     kinds = {node.name: "gpu" if node.name in reasons else "dla" for node in stage.nodes}
     phases = []
@@ -106,8 +120,12 @@ def _too_small(parts: Sequence[Placed]) -> list[tuple[_Island, str]]:
     if all(part.assignment.on_dla for part in parts):
         return []
     total = sum(macs(node) for part in parts for node in part.nodes)
-    enough = max(min(_WORTH_A_HAND_OVER, _WORTH_AS_A_SHARE * total), 1)
-    return [(i, _TOO_SMALL) for i in _islands(parts) if i.macs < enough and not i.pinned]
+    share = max(_WORTH_AS_A_SHARE * total, 1)
+    return [
+        (island, _TOO_SMALL)
+        for island in _islands(parts)
+        if island.macs < min(island.hand_over_macs, share) and not island.pinned
+    ]
 
 
 def _over_the_limit(stages: Sequence[Placed], dla: Dla) -> list[tuple[_Island, str]]:

@@ -9,14 +9,15 @@ import onnx_graphsurgeon as gs
 
 from jedic.ir import Graph, Layer
 from jedic.ir.evaluate import open_session
-from jedic.ir.nodes import Array, is_float, is_static, reads, writes
+from jedic.ir.nodes import LAYER, Array, is_float, is_static, producer, reads, writes
 from jedic.ir.observing import Observer
 from jedic.ir.work import macs
 from jedic.passes.int8.qdq import insert_qdq
 from jedic.passes.int8.scheme import DeviceOf, int8_device, is_weighted
 
-_TOO_NOISY = 10**-2.5  # 25 dB; a typical layer has 30
-_LEAST_INT8_SHARE = 0.82
+# A layer below this many decibels (a typical one has 30) leaves INT8, as long as this share of
+# the work stays.
+_TIERS = ((15, 0.70), (25, 0.82))
 
 
 def noisy_layers(
@@ -29,17 +30,25 @@ def noisy_layers(
     """
     weighted = graph.find(where=lambda node: is_weighted(node) and bool(device_of(node)))
     in_int8 = sum(macs(node) for node in weighted if int8_device(node, device_of))
-    spare = in_int8 - _LEAST_INT8_SHARE * sum(map(macs, weighted))
-    noise, layers = _layer_noise(graph, device_of, frames, plugins), graph.layers
-    chosen = []
+    total = sum(map(macs, weighted))
+    noise, layers = layer_noise(graph, device_of, frames, plugins), graph.layers
+    chosen: list[int] = []
     for index in sorted(noise, key=lambda index: -noise[index]):
-        if noise[index] > _TOO_NOISY and layers[index].macs <= spare:
-            chosen.append(index)
-            spare -= layers[index].macs
+        group = sorted({index, *_int8_writers(layers[index], device_of)} - set(chosen))
+        left = in_int8 - sum(layers[member].macs for member in group)
+        if any(noise[index] > 10 ** (-db / 10) and left >= share * total for db, share in _TIERS):
+            chosen += group
+            in_int8 = left
     return chosen
 
 
-def _layer_noise(
+def _int8_writers(layer: Layer, device_of: DeviceOf) -> list[int]:
+    """Return the layers that must leave INT8 too: on the DLA they round this one's input."""
+    sources = filter(None, map(producer, _inputs(layer)))
+    return [source.attrs[LAYER] for source in sources if int8_device(source, device_of) == "dla"]
+
+
+def layer_noise(
     graph: Graph, device_of: DeviceOf, frames: Sequence[Mapping[str, Array]], plugins: Sequence[str]
 ) -> dict[int, float]:
     """Return the noise-to-signal power of each INT8 layer that has weights.

@@ -2,7 +2,8 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.graphs import assert_same, feed, load, noise, parse, run_onnx
+import jedic
+from tests.graphs import assert_same, feed, load, noise, parse, run_bundle, run_onnx
 
 CONSTANTS = {
     "up": [1.0, 1.0, 2.0, 3.0],
@@ -65,6 +66,19 @@ def test_every_opset_becomes_17_with_the_same_results(tmp_path, opset, body):
     assert net.opsets[""] == 17
     onnx.checker.check_model(str(tmp_path / "saved.onnx"), full_check=True)
     assert_same(run_onnx(tmp_path / "saved.onnx", feed(net)), run_onnx(model, feed(net)))
+
+
+def test_a_pool_that_rounds_up_has_the_size_that_runtimes_give_it(tmp_path):
+    pool = "MaxPool <kernel_shape = [1, 1], strides = [2, 2], ceil_mode = 1>"
+    model = parse("float[1, 1, 4, 4] x", f"a = {pool} (x) y = Flatten(a)")
+    options = {"split": "dla:gpu@layer0", "target": "orin", "output": tmp_path / "a.jedic"}
+    bundle = jedic.compile(load(model), **options)
+    inputs = feed(bundle.manifest)
+    assert_same(run_bundle(bundle, inputs), run_onnx(model, inputs))
+
+
+def test_a_type_that_opset_17_lacks_is_not_lowered():
+    assert load(parse("bool[2, 2] x", "y = ReduceMax(x)", "bool[1, 1] y", 20)).opsets[""] == 20
 
 
 def test_a_model_that_opset_17_cannot_express_keeps_its_own(caplog):

@@ -7,7 +7,7 @@ import math
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from jedic.ir import OPSET, Builder, order
+from jedic.ir import Builder, order
 from jedic.ir.evaluate import open_session
 from jedic.ir.nodes import (
     Array,
@@ -52,7 +52,7 @@ def as_convolution(new: Builder, node: gs.Node, dla: Dla) -> gs.Tensor | None:
     if x.dtype != np.float32 or (len(nodes) == 1 and is_op(node, "Reshape")):
         return None
     indices = np.arange(elements(x), dtype=np.float32).reshape(x.shape)
-    session = open_session(nodes, [x], [result], {"": OPSET}, optimize=False)
+    session = open_session(nodes, [x], [result], new.opsets, optimize=False)
     origins = session.run({x.name: indices})[result.name].astype(np.int64)
     first = origins[0]
     if not all(np.array_equal(f, first + i * indices[0].size) for i, f in enumerate(origins)):
@@ -223,6 +223,8 @@ def resize_by_scales(new: Builder, node: gs.Node, dla: Dla) -> gs.Tensor | None:
     if x.shape == [*result.shape[:2], 1, 1] and node.attrs.get("mode") != "cubic":
         return upscale(new, x, result.shape[2], result.shape[3])  # any mode repeats a lone cell
     attrs = attributes(node)
+    for key in ("axes", "keep_aspect_ratio_policy"):  # these only say how to read the sizes
+        attrs.pop(key, None)
     grid = attrs.get("coordinate_transformation_mode")
     if grid == "pytorch_half_pixel" and min(result.shape[2:]) > 1:
         attrs["coordinate_transformation_mode"] = "half_pixel"

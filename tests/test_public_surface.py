@@ -1,0 +1,64 @@
+"""What is listed in public_surface.txt is released. Add to that file; never take from it."""
+
+import dataclasses
+import inspect
+from importlib import import_module
+from pathlib import Path
+
+import typer.main
+
+from jedic.cli import app
+from jedic.compiler.options import Options
+from jedic.ir import Builder, Layer
+
+RELEASED = Path(__file__).with_name("public_surface.txt")
+
+
+def signature(name, function):
+    parameters = inspect.signature(function).parameters.values()
+    in_order = [
+        p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD and p.name != "self"
+    ]
+    yield name
+    yield from (f"{name}({word} at {index})" for index, word in enumerate(in_order))
+    yield from (f"{name}({p.name}=)" for p in parameters if p.kind is p.KEYWORD_ONLY)
+
+
+def members(name, thing):
+    if not inspect.isclass(thing):
+        yield from signature(name, thing)
+        return
+    yield name
+    fields = getattr(thing, "_fields", None) or getattr(thing, "__dataclass_fields__", ())
+    yield from (f"{name}.{field}" for field in fields if field[0] != "_")
+    for key, value in vars(thing).items():
+        if inspect.isfunction(value) and (key[0] != "_" or (key == "__init__" and not fields)):
+            yield from signature(f"{name}.{key}", value)
+        elif isinstance(value, (property, classmethod)) and key[0] != "_":
+            yield f"{name}.{key}"
+
+
+def options(name, command):
+    yield name
+    for parameter in command.params:
+        flags = (*parameter.opts, *parameter.secondary_opts)
+        yield from (f"{name} {flag}" for flag in flags if flag.startswith("-"))
+    for word, subcommand in getattr(command, "commands", {}).items():
+        yield from options(f"{name} {word}", subcommand)
+
+
+def surface():
+    for module in map(import_module, ("jedic", "jedic.apps", "jedic.backends", "jedic.jedi")):
+        for name in module.__all__:
+            yield from members(f"{module.__name__}.{name}", getattr(module, name))
+    yield from (f"jedic.compile({field.name}=)" for field in dataclasses.fields(Options))
+    yield from members("Layer", Layer)
+    for method in ("op", "ops", "result"):
+        yield from signature(f"Builder.{method}", getattr(Builder, method))
+    yield from options("jedic", typer.main.get_command(app))
+
+
+def test_the_public_names_and_options_are_the_released_ones():
+    released, found = set(RELEASED.read_text().splitlines()), set(surface())
+    assert released - found == set(), "these were released, and must keep working"
+    assert found - released == set(), f"if these are meant to be public, add them to {RELEASED}"
