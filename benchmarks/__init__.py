@@ -1,0 +1,1 @@
+"""jedic and its peers, measured side by side. docs/performance.md has the method."""

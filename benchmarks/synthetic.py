@@ -1,0 +1,67 @@
+"""ONNX files of any length and any size."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Sequence
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+
+def write_residual_chain(path: Path, nodes: int) -> None:
+    """Write blocks of Conv, BatchNormalization, Relu and Add, each with weights of its own."""
+    rng = np.random.default_rng(0)
+    made, weights, x = [], [], "input"
+    for block in range(nodes // 4):
+        arrays = [rng.normal(0, 0.01, (4, 4, 1, 1)), *rng.uniform(0.5, 1, (4, 4))]
+        kernel, *statistics = names = [f"{kind}{block}" for kind in "wsbmv"]
+        weights += [numpy_helper.from_array(a.astype("f"), n) for a, n in zip(arrays, names)]
+        conv, norm, relu, total = (f"{kind}{block}" for kind in ("conv", "norm", "relu", "sum"))
+        made += [
+            helper.make_node("Conv", [x, kernel], [conv]),
+            helper.make_node("BatchNormalization", [conv, *statistics], [norm]),
+            helper.make_node("Relu", [norm], [relu]),
+            helper.make_node("Add", [relu, x], [total]),
+        ]
+        x = total
+    _save(path, made, weights, [1, 4, 8, 8])
+
+
+def write_heavy_chain(path: Path, layers: int, width: int) -> None:
+    """Write 1x1 convolutions of `width` channels, with their weights in a file beside the model."""
+    kernel = np.random.default_rng(0).standard_normal((width, width, 1, 1), np.float32) / width
+    data = path.with_suffix(".data")
+    made, weights, x = [], [], "input"
+    with data.open("wb") as file:
+        for layer in range(layers):
+            weight = TensorProto(name=f"w{layer}", data_type=TensorProto.FLOAT, dims=kernel.shape)
+            weight.data_location = TensorProto.EXTERNAL
+            place = {"location": data.name, "offset": file.tell(), "length": kernel.nbytes}
+            for key, value in place.items():
+                weight.external_data.add(key=key, value=str(value))
+            file.write(kernel.data)
+            weights.append(weight)
+            made.append(helper.make_node("Conv", [x, weight.name], [x := f"conv{layer}"]))
+    _save(path, made, weights, [1, width, 2, 2])
+
+
+def write_empty_stages(path: Path, count: int) -> None:
+    """Write a chain whose layers do next to nothing."""
+    weight = numpy_helper.from_array(np.ones((1, 1, 1, 1), np.float32), "w")
+    names = ["input", *(f"conv{layer}" for layer in range(count))]
+    made = [helper.make_node("Conv", [x, "w"], [y]) for x, y in zip(names, names[1:])]
+    _save(path, made, [weight], [1, 1, 2, 2])
+
+
+def _save(
+    path: Path, nodes: Sequence[onnx.NodeProto], weights: Sequence[TensorProto], shape: list[int]
+) -> None:
+    first, last = (
+        helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)
+        for name in ("input", nodes[-1].output[0])
+    )
+    graph = helper.make_graph(nodes, path.stem, [first], [last], weights)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    path.write_bytes(model.SerializeToString())

@@ -1,0 +1,92 @@
+"""The benchmarks must compare like with like. No test looks at a time."""
+
+import re
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+import jedic
+from benchmarks import detection_peers, split_peers, synthetic
+from benchmarks.measuring import cost_of, interleave
+from benchmarks.reporting import judge
+from benchmarks.settings import Settings
+from benchmarks.workload import networks
+from jedic.apps.shapes import write_dataset
+from tests.doubles.machines import machines  # noqa: F401
+
+
+@pytest.fixture(scope="module")
+def shapes(tmp_path_factory):
+    """A trained network, some pictures, and the number of shapes that jedic finds in them."""
+    folder = tmp_path_factory.mktemp("shapes")
+    settings = Settings(folder, folder, given_rounds=1)
+    write_dataset(folder, 4, seed=1)
+    (network,), files = networks(settings, "shapes"), sorted(folder.glob("*.jpg"))
+    bundle = jedic.compile(network.source, target="cpu", output=folder / "m.jedic")
+    count = jedic.apps.run_bundle(bundle, files).detections
+    assert count > 10
+    return settings, network, files, count
+
+
+def test_contenders_take_turns_in_both_directions():
+    order = []
+    results = interleave({name: lambda n=name: order.append(n) or n for name in "abc"}, 3)
+    assert "".join(order) == "abccbaabc"
+    assert results["b"] == ["b"] * 3
+
+
+def test_a_target_is_judged_by_the_median(capsys):
+    judge("lead", [1.0, 1.3, 9.0], at_least=1.4)
+    judge("time", [0.1, 0.3, 9.0], at_most=0.33)
+    first, second = capsys.readouterr().out.splitlines()
+    assert first.endswith("1.30 x (1.00 to 9.00); at least 1.4: SHORT")
+    assert second.endswith(": met")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="others count memory in other units")
+def test_a_command_is_charged_its_own_memory_and_not_that_of_the_benchmark():
+    ballast = np.ones(200_000_000, np.uint8)
+    assert 50 < cost_of(sys.executable, "-S", "-c", "b'x' * 50_000_000").megabytes < 100
+    assert ballast[-1]
+
+
+def test_a_command_that_fails_gives_no_figure():
+    with pytest.raises(RuntimeError, match="no good"):
+        cost_of(sys.executable, "-S", "-c", "raise SystemExit('no good')")
+
+
+@pytest.mark.parametrize("peer", ["plain_loop", "thread_pool", "opencv_dnn", "openvino_queue"])
+def test_each_peer_finds_what_jedic_finds(peer, shapes):
+    if peer == "openvino_queue":
+        pytest.importorskip("openvino")
+    _, network, files, count = shapes
+    assert getattr(detection_peers, peer)(network)(files) == pytest.approx(count, abs=1)
+
+
+@pytest.mark.parametrize("peer", ["polygraphy", "extract_model"])
+def test_each_peer_cuts_the_model_into_two_whole_parts(peer, tmp_path):
+    if peer == "polygraphy":
+        pytest.importorskip(peer)
+    synthetic.write_residual_chain(tmp_path / "m.onnx", 12)
+    first, second = str(tmp_path / "1.onnx"), str(tmp_path / "2.onnx")
+    parts = [(first, ["input"], ["sum0"]), (second, ["sum0"], ["sum2"])]
+    split_peers.PEERS[peer](str(tmp_path / "m.onnx"), parts)
+    assert [len(onnx.load(path).graph.node) for path in (first, second)] == [4, 8]
+
+
+@pytest.mark.filterwarnings("ignore:.*pin_memory")
+def test_the_gpu_benchmark_runs_on_a_simulated_gpu(shapes, machines, monkeypatch, capsys):  # noqa: F811
+    pytest.importorskip("torch")
+    from benchmarks import gpu, gpu_peers
+    from tests.doubles import torch_cuda
+
+    settings, network, files, count = shapes
+    torch_cuda.install(machines.workstation(None).gpu, monkeypatch)
+    monkeypatch.setattr(gpu_peers, "DEVICE", "cpu")
+
+    gpu.compare_on_pytorch(network, files, settings)
+
+    found = re.findall(r"(\d+) detections", capsys.readouterr().out)
+    assert list(map(int, found)) == pytest.approx([count] * 3, abs=1)
