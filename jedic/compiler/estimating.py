@@ -14,7 +14,7 @@ from jedic.compiler.placing import start_placement
 from jedic.compiler.stages import assignment_of
 from jedic.errors import InputError
 from jedic.ir import Graph
-from jedic.mapping import Assignment, Mapping, whole_number
+from jedic.mapping import Assignment, whole_number
 from jedic.passes import SIMPLIFY
 from jedic.runtime.manifest import Candidate, Report, Stage
 from jedic.search.chain import Chain
@@ -30,6 +30,7 @@ SHOWN = 4  # candidates
 
 _PER_STAGE = ("precision", "streams", "aux_streams", "dla_sram", "cuda_graphs")
 _CLEAR_GAIN = 1.15
+_HOST_FPS = 500  # JEDI's three networks above this rate gain least from the DLA
 
 _log = logging.getLogger(__name__)
 
@@ -60,24 +61,23 @@ def resolve_auto(
     """Return the options with the best split, and streams and buffers unless they are given."""
     space = Space(graph, target, options)
     model = _cost_model(space.graph, target, options, [space.chain.precision])
-    ranking = Search(space.chain, model, space.ring).ranked(space.layouts, SHOWN)
-    alone = space.layouts[0]
-    unlimited = Search(space.chain, model, replace(space.ring, max_latency=math.inf))
-    single = Search(space.chain, model, space.ring).best(alone)
-    if not ranking and unlimited.ranked(space.layouts, 1):
-        raise _too_slow(space, model)
-    if not ranking:  # pins that no order of devices fits; placement gives them their own stages
+    search = Search(space.chain, model, space.ring)
+    unlimited = Search(space.chain, model, Ring(space.ring.buffers))
+    if not (ranking := search.ranked(space.layouts, SHOWN)):
+        if unlimited.ranked(space.layouts, 1):
+            raise _too_slow(space, model)
+        # No order of devices fits the pins. Placement gives such layers stages of their own.
         return replace(options, split=target.devices[0])
 
-    shown = ranking if single is None or single in ranking else [*ranking, single]
-    if single is None and (beyond := unlimited.best(alone)) is not None:
-        shown = [*ranking, beyond]
+    in_time = search.best(space.layouts[0])
+    alone = in_time or unlimited.best(space.layouts[0])
+    shown = ranking if alone is None or alone in ranking else [*ranking, alone]
     if options.streams is None:
         shown = [_trimmed(found) for found in shown]
     report.candidates = [_candidate(found, batch) for found in shown]
     best = shown[0]
-    if single is not None and space.chain.dla is not None:
-        _explain(single.pace.interval / best.pace.interval, len(ranking), best.mapping)
+    if in_time is not None and space.chain.dla is not None:
+        _advise(best, _fps(best.pace.interval, batch), _fps(in_time.pace.interval, batch))
     streams = [stage.streams for stage in best.mapping.stages]
     return replace(
         options, split=str(best.mapping), streams=streams, buffers=int(best.pace.buffers)
@@ -177,19 +177,17 @@ def _candidate(found: Found, batch: int) -> Candidate:
     )
 
 
-def _explain(gain: float, candidates: int, best: Mapping) -> None:
-    if not any(stage.on_dla for stage in best.stages):
-        why = (
-            "is estimated to be clearly faster"
-            if candidates > 1
-            else "fits the DLA's rules and limits"
-        )
-        _log.info("the DLA is not worth it here: no split that uses it %s.", why)
-    elif gain < _CLEAR_GAIN:
+def _advise(best: Found, fps: float, gpu_only_fps: float) -> None:
+    measure = "On the board, jedic tune measures it."
+    if not any(stage.on_dla for stage in best.mapping.stages):
+        _log.info("the DLA is not worth it here: no split with it is estimated to gain clearly.")
+    elif fps < _CLEAR_GAIN * gpu_only_fps:
+        _log.info("the DLA's gain is within the error of the estimate. %s", measure)
+    elif gpu_only_fps > _HOST_FPS:
         _log.info(
-            "the DLA is estimated to gain only %.0f%%, which is within the estimate's error. "
-            "On the board, jedic tune measures it.",
-            100 * (gain - 1),
+            "at this speed, pre- and post-processing may take longer than the GPU does. They are "
+            "not estimated, and the DLA would then gain nothing. %s",
+            measure,
         )
 
 

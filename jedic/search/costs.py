@@ -75,15 +75,15 @@ class CostModel:
 
     def hand_over_ms(self, kind: str, edges: Edges) -> tuple[Numbers, Numbers]:
         """Return the time to launch a stage, and the GPU's to bring tensors to and from a DLA."""
-        factors: Mapping[Any, float] = self.measured.hand_over
-        factor = factors.get(kind, 1.0)
-        launch = processor(self.target, kind, self.constants).launch_ms * factor
+        factors: Mapping[Any, tuple[float, float]] = self.measured.hand_over
+        launch_factor, reformat_factor = factors.get(kind, (1.0, 1.0))
+        launch = processor(self.target, kind, self.constants).launch_ms * launch_factor
         if kind != "dla":
             return launch, 0.0
         rate = BOARDS[self.target.name].gigabytes * 1e6 * self.constants.reformat_memory
         copying = edges.elements * _REFORMAT_BYTES / rate
         reformat = copying + edges.tensors * self.constants.gpu_kernel_ms
-        return launch * edges.loadables, reformat * factor
+        return launch * edges.loadables, reformat * reformat_factor
 
     def stage_cost(
         self, stage: Assignment, layers_ms: Mapping[str, Numbers], edges: Edges

@@ -73,7 +73,7 @@ class Corrections(msgspec.Struct, kw_only=True):
     """What the measurements say in the cost model's terms."""
 
     layer_ms: Dict[Kind, List[Amount]] = {}  # times, not factors: a later model needs no new run
-    hand_over: Dict[Kind, Amount] = {}  # factors
+    hand_over: Dict[Kind, Tuple[Amount, Amount]] = {}  # factors for the launch and the reformat
     contention: Optional[Share] = None
     overlap: Optional[Share] = None
 

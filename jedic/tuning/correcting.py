@@ -18,7 +18,8 @@ from jedic.search.measurements import Corrections, Setting, StageTime, Study, Tr
 from jedic.targets import Target
 
 _PARTS = 16  # of a network, timed one by one: together they build as fast as the whole
-_LAYER_SPREAD, _NOISE = 0.5, 0.02  # how far a layer strays from its device's mean; and a timing
+# How far a factor is expected to stray from its device's mean, and a timing from the truth.
+_LAYER_SPREAD, _HAND_OVER_SPREAD, _NOISE = 0.5, 2.0, 0.02
 _LEAST_FACTOR = 0.05
 _MOST_SHARE = 0.9
 
@@ -34,7 +35,9 @@ def probe(chain: Chain, target: Target, kind: str) -> Mapping | None:
 
     def part_of(segment: int) -> int | None:
         middle = (done[segment] + done[segment + 1]) / 2
-        return (segment if few else int(_PARTS * middle / done[-1])) if able[segment] else None
+        return (
+            (segment if few else int(_PARTS * middle / (done[-1] or 1))) if able[segment] else None
+        )
 
     runs = [(part, list(run)) for part, run in groupby(range(len(able)), part_of)]
     own = (run for part, run in runs if part is not None)
@@ -77,8 +80,8 @@ def correct(chain: Chain, target: Target, study: Study) -> Corrections:
 
 def _fit_layers(
     chain: Chain, model: CostModel, kind: str, times: Sequence[StageTime]
-) -> tuple[list[float], float] | None:
-    """Return each layer's time, and a factor for hand-overs.
+) -> tuple[list[float], tuple[float, float]] | None:
+    """Return each layer's time, and factors for the launch and the reformat.
 
     A stage's time is a sum over its layers. Of all factors for the layers that explain the sums,
     this takes those nearest to the device's mean factor.
@@ -90,17 +93,18 @@ def _fit_layers(
         start, end = chain.place_after(first - 1), chain.place_after(last)
         if start is not None and end is not None and chain.allows(kind, start, end):
             edges = Edges(*(table[start, end] for table in chain.edges))
-            row = np.append(np.zeros_like(layer_ms), sum(model.hand_over_ms(kind, edges)))
+            row = np.append(np.zeros_like(layer_ms), model.hand_over_ms(kind, edges))
             row[first : last + 1] = layer_ms[first : last + 1]
             rows.append(row / time.ms)
     if not rows:
         return None
     mean = 1 / np.median(np.sum(rows, axis=1))
     shares = mean * np.array(rows)
-    covariance = _LAYER_SPREAD**2 * shares @ shares.T + _NOISE**2 * np.eye(len(rows))
-    strays = _LAYER_SPREAD**2 * shares.T @ np.linalg.solve(covariance, 1 - shares.sum(axis=1))
-    factors = mean * np.maximum(1 + strays, _LEAST_FACTOR)
-    return [float(f"{ms:.5g}") for ms in layer_ms * factors[:-1]], float(factors[-1])
+    spread = shares * np.array([*[_LAYER_SPREAD] * len(layer_ms), *[_HAND_OVER_SPREAD] * 2]) ** 2
+    covariance = spread @ shares.T + _NOISE**2 * np.eye(len(rows))
+    strays = spread.T @ np.linalg.solve(covariance, 1 - shares.sum(axis=1))
+    *factors, launch, reformat = (mean * np.maximum(1 + strays, _LEAST_FACTOR)).tolist()
+    return [float(f"{ms:.5g}") for ms in layer_ms * factors], (launch, reformat)
 
 
 def _saturated(chain: Chain, model: CostModel, study: Study) -> Iterator[tuple[Trial, Array]]:

@@ -9,6 +9,7 @@ import os
 import shutil
 from contextlib import contextmanager
 from pathlib import Path
+from statistics import median
 from time import monotonic
 from typing import Any, Iterator, Sequence, cast
 
@@ -82,11 +83,13 @@ class Machine:
         bundle = self._bundle(setting, cpu_streams=cores)
         result = self._bench(bundle, buffers=1)
         times = []
-        for stage, step in zip(bundle.manifest.stages, result.steps[1:]):
-            kind, *others = set(map(kind_of, stage.devices))
-            if not others:
-                ms = max(step.ms / (cores if kind == "cpu" else 1), 1e-6)
-                times.append(StageTime(device=cast(Any, kind), layers=stage.layers, ms=ms))
+        for index, stage in enumerate(bundle.manifest.stages):
+            # Beside a DLA, the GPU runs the rewritten layers, which say nothing of the others.
+            kind = min(map(kind_of, stage.devices), key=("dla", "gpu", "cpu").index)
+            own = (span for span in result.spans if span.step == f"stage {index}")
+            seconds = median(span.end - span.start for span in own if kind_of(span.device) == kind)
+            ms = max(1e3 * seconds / (cores if kind == "cpu" else 1), 1e-6)
+            times.append(StageTime(device=cast(Any, kind), layers=stage.layers, ms=ms))
         return times
 
     def finish(self, setting: Setting, profile: Path) -> Bundle:

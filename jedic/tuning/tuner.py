@@ -106,6 +106,7 @@ class Tuner:
     # What to try
 
     def _profile(self) -> None:
+        self._time_stages(self._default)  # beside the parts, it tells layers from hand-overs
         stages = (stage for layout in self._freedom.layouts for stage in layout)
         for kind in dict.fromkeys(kind_of(device) for stage in stages for device in stage.devices):
             if (mapping := probe(self._chain, self._target, kind)) is not None:
@@ -123,12 +124,15 @@ class Tuner:
 
     def _shortlist(self) -> list[Found]:
         search, layouts = self._search(self._ring), self._freedom.layouts
+        # Replicas come in many near copies, which would crowd the pipelines out.
+        replicas = [x for x in layouts if x[0].on_dla and "gpu" in x[0].devices]
+        others = [x for x in layouts if x not in replicas]
+        shortlist = [*search.ranked(others, _SHORTLIST), *search.ranked(replicas, 1)]
         # The model may be wrong about the latency too, so the limit alone never empties the list.
-        shortlist = search.ranked(layouts, _SHORTLIST) or self._search(Ring(1)).ranked(layouts, 1)
+        shortlist = shortlist or self._search(Ring(1)).ranked(layouts, 1)
+        shortlist.sort(key=lambda found: found.score)
         if self._goal.energy:  # which the model knows nothing of: add mappings that rest the GPU
-            frugal = [
-                x for x in layouts if x[0].on_dla and len(x) <= 2 and "gpu" not in x[0].devices
-            ]
+            frugal = [x for x in others if x[0].on_dla and len(x) <= 2]
             shortlist += search.ranked(frugal, 2 * _SHORTLIST)
         return shortlist
 

@@ -43,10 +43,13 @@ def test_each_candidate_is_estimated_as_the_search_predicted(model, options):
 
 def test_compile_shows_the_best_few_beside_the_gpu_alone(cli, tmp_path):
     convolutions().save(tmp_path / "net.onnx")
-    out = cli("compile", "net.onnx", "--split", "auto", "--target", "xavier", "--no-verify").out
+    _, out, notes = cli(
+        "compile", "net.onnx", "--split", "auto", "--target", "xavier", "--no-verify"
+    )
     facts = json.loads(cli("inspect", "net.jedic", "--json").out)
 
     assert "Estimated, not measured" in out
+    assert "pre- and post-processing may take longer" in notes
     assert f"on the GPU alone, {facts['estimated_gpu_only_fps']:.1f} images/s" in out
     assert all(candidate["split"] in out for candidate in facts["candidates"])
     assert facts["estimated_fps"] > 1.1 * facts["estimated_gpu_only_fps"]
@@ -118,3 +121,11 @@ def test_exact_keeps_mish_off_the_dla():
 def test_what_cannot_be_met_is_refused(options, words):
     with pytest.raises(jedic.InputError, match=words):
         plan(convolutions(), **options)
+
+
+@pytest.mark.parametrize("op", ["Identity", "Relu", "NonZero"])
+def test_a_network_of_one_node_has_one_stage_and_a_finite_estimate(op):
+    net = networks.Net("one", (1, 3, 8, 8))
+    report = plan(net.finish(net.op(op, net.input))).report
+    assert report.split == "gpu"
+    assert 0 < report.estimated_fps <= 1e6

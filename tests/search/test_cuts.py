@@ -47,7 +47,7 @@ def every_mapping(space, model, ring):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(12), *(pytest.param(n, marks=pytest.mark.slow) for n in range(12, 200))]
+    "seed", [*range(8), *(pytest.param(n, marks=pytest.mark.slow) for n in range(8, 200))]
 )
 def test_the_search_equals_the_exhaustive_optimum(seed):
     chance = random.Random(seed)

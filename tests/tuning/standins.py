@@ -73,12 +73,10 @@ class PaperRig:
 
     def time_stages(self, setting):
         self.asked.append(setting.split)
+        stages = [(devices[-1], layers) for devices, layers in self.truth.stages(setting.split)]
         return [
-            StageTime(
-                device=kind_of(d[0]), layers=x, ms=self.truth.stage_ms(d[0], x) * self._noise()
-            )
-            for d, x in self.truth.stages(setting.split)
-            if len(set(map(kind_of, d))) == 1
+            StageTime(device=kind_of(d), layers=x, ms=self.truth.stage_ms(d, x) * self._noise())
+            for d, x in stages
         ]
 
     def interval(self, setting):

@@ -19,6 +19,10 @@ from tests.search.graphs import convolutions
 from tests.tuning.standins import TARGET, TIMED, Timed, Truth
 
 
+def files_here():
+    return sorted(path.name for path in Path().iterdir())
+
+
 def mapping_of(path):
     manifest = jedic.Bundle(path).manifest
     return [(s.devices, s.layers, s.streams) for s in manifest.stages], manifest.buffers
@@ -34,7 +38,7 @@ def test_the_cpu_is_tuned_for_real(cli, model, trials, tmp_path):
     assert manifest.pre_workers >= 1
     assert all(candidate.measured for candidate in manifest.report.candidates)
     assert len(study.corrections.layer_ms["cpu"]) == 3
-    assert sorted(os.listdir()) == ["net.jedic", "net.onnx", "net.profile.json"]
+    assert files_here() == ["net.jedic", "net.onnx", "net.profile.json"]
 
 
 def test_the_printed_line_and_the_profile_serve_on_another_machine(cli, model, board, trials):
@@ -103,12 +107,12 @@ def test_energy_is_read_from_tegrastats(cli, model, trials, tmp_path, monkeypatc
 def test_a_bad_request_changes_nothing(cli, model, trials, options, words):
     before = model.read_bytes()
     assert words in cli("tune", model, *options, status=2).err
-    assert (os.listdir(), model.read_bytes()) == (["net.onnx"], before)
+    assert (files_here(), model.read_bytes()) == (["net.onnx"], before)
 
 
 def test_an_unreachable_latency_is_an_error_that_keeps_the_measurements(cli, model, trials):
     assert "measurements are kept" in cli("tune", model, "--max-latency", 1e-6, status=2).err
-    assert sorted(os.listdir()) == ["net.onnx", "net.profile.json"]
+    assert files_here() == ["net.onnx", "net.profile.json"]
 
 
 def test_two_runs_do_not_share_a_bundle(cli, model, tmp_path):
@@ -132,7 +136,7 @@ def test_a_full_disk_loses_nothing(cli, model, trials, tmp_path, monkeypatch):
     assert "Free some space" in cli("tune", model, status=1).err
     assert jedic.Bundle("net.jedic").manifest == before
     assert len(read_studies(tmp_path / "net.profile.json")[0].trials) == 1
-    assert sorted(os.listdir()) == ["net.jedic", "net.onnx", "net.profile.json"]
+    assert files_here() == ["net.jedic", "net.onnx", "net.profile.json"]
 
 
 def test_a_killed_run_loses_nothing_and_the_next_cleans_up(cli, model, trials, tmp_path):
@@ -147,7 +151,7 @@ def test_a_killed_run_loses_nothing_and_the_next_cleans_up(cli, model, trials, t
 
     cli("verify", "net.jedic")
     assert "resuming from the" in cli("tune", model).err
-    assert sorted(os.listdir()) == ["net.jedic", "net.onnx", "net.profile.json"]
+    assert files_here() == ["net.jedic", "net.onnx", "net.profile.json"]
 
 
 @pytest.mark.slow
