@@ -20,7 +20,7 @@ from jedic.search.layouts import Layout, handicap
 _GPU_WEIGHTS = (0.0, 0.3, 0.45, 0.55, 0.65, 0.75, 0.87, 1.0)
 _AT_ONCE = 32  # unfinished mappings that grow by a stage together
 # Thousands of cuts can tie in a very even network. The most promising are looked at first.
-_MOST_GROWN = 2048
+_MOST_GROWN = 1024
 _TIE = 1 - 1e-8
 
 
@@ -86,6 +86,9 @@ class Search:
             if partial.places.shape[1] > len(layout):  # finished, so the bound is the interval
                 places, to_beat = partial.places[0], partial.bound[0]
                 continue
+            if partial.places.shape[1] == len(layout):  # there is one way to finish each
+                waiting.append(self._grow(layout, partial, to_beat))
+                continue
             waiting.append(partial.rows(slice(_AT_ONCE, None)))
             waiting.append(self._grow(layout, partial.rows(slice(_AT_ONCE)), to_beat))
             grown += min(len(partial.bound), _AT_ONCE)
@@ -108,9 +111,11 @@ class Search:
         stage, rest = layout[done - 1], self._rest(layout[done:])
         starts = partial.places[:, -1]
         so_far = (partial.loads[:, None] * self._weights).sum(axis=-1).T
-        ahead = self._weighted(stage)[:-1, starts] + rest[:-1, None]
+        (open_ends,) = np.nonzero(rest[-1] < np.inf)
+        ahead = self._weighted(stage)[:-1, starts[:, None], open_ends] + rest[:-1, None, open_ends]
         means = (so_far[..., None] + ahead).max(axis=0)
-        rows, ends = np.nonzero(means < to_beat)
+        rows, columns = np.nonzero(means < to_beat)
+        ends = open_ends[columns]
 
         table, spans = self._table(stage), (starts[rows], ends)
         loads = partial.loads[rows] + table.loads[spans]
@@ -118,7 +123,7 @@ class Search:
         cores = [kind_of(device) == "dla" and device in stage.devices for device in DEVICES]
         added = np.outer(self._chain.edges.loadables[spans], cores) * streams_per_turn(stage)
         loadables = partial.loadables[rows] + added
-        period = np.maximum(self._model.period(loads), means[rows, ends])
+        period = np.maximum(self._model.period(loads), means[rows, columns])
         bound = self._ring.pace(layout, period, path + rest[-1, ends]).interval
 
         hopeful = np.nonzero((bound < to_beat) & (loadables.max(axis=1) <= self._room))[0]

@@ -18,20 +18,20 @@ from jedic.apps import Source
 from jedic.apps.runner import worker_counts
 from jedic.compiler.estimating import SHOWN, Space
 from jedic.compiler.options import Options
-from jedic.compiler.planning import choose_mapping, is_auto
+from jedic.compiler.placing import start_placement
+from jedic.compiler.planning import is_auto
 from jedic.compiler.source import source_graph
 from jedic.errors import InputError, choose
 from jedic.files import StrPath
 from jedic.ir import Graph
-from jedic.mapping import Mapping
+from jedic.mapping import Mapping, parse_split
 from jedic.models import model_name
-from jedic.passes.cutting import equal_cuts
 from jedic.runtime.board import power_mode
 from jedic.runtime.bundle import Bundle
 from jedic.runtime.draft import Draft
 from jedic.runtime.loading import available_cores
 from jedic.runtime.machine import this_target
-from jedic.runtime.manifest import Candidate
+from jedic.runtime.manifest import Candidate, Report
 from jedic.search.costs import default_buffers
 from jedic.search.measurements import (
     Setting,
@@ -120,20 +120,20 @@ def _plan(graph: Graph, target: Target, options: Options) -> tuple[Space, Freedo
         space = Space(graph, target, options)
         mapping, layouts = Mapping(space.layouts[0]), space.layouts
     else:
-        mapping = choose_mapping(options, split, target, int8=False)
-        precision = options.precision and mapping.stages[0].precision
+        report = Report()
+        stages = tuple(start_placement(graph.copy(), target, options, report).stages)
         alike: dict[str, Any] = dict.fromkeys(("streams", "aux_streams", "dla_sram", "cuda_graphs"))
-        space = Space(graph, target, replace(options, precision=precision, **alike))
-        layouts = [] if mapping.cuts else [mapping.stages]
-        if not mapping.cuts:
-            mapping = replace(mapping, cuts=equal_cuts(graph, len(mapping.stages)))
+        space = Space(graph, target, replace(options, precision=stages[0].precision, **alike))
+        layouts = [] if parse_split(split)[1] else [stages]
+        mapping = Mapping(stages, parse_split(report.split)[1])
     default = Setting(
         str(mapping),
         tuple(stage.streams for stage in mapping.stages),
         space.ring.buffers or default_buffers(mapping.stages),
         *worker_counts(None),
     )
-    return space, Freedom(layouts, options.streams is None, options.buffers is None), default
+    freedom = Freedom(layouts, split is None, options.streams is None, options.buffers is None)
+    return space, freedom, default
 
 
 def _conditions(options: Options, inputs: Sequence[StrPath]) -> str:

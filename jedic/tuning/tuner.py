@@ -62,6 +62,7 @@ class Freedom:
     """What the user has left to be tuned."""
 
     layouts: Sequence[Layout]  # none if the cuts are given
+    devices: bool
     streams: bool
     buffers: bool
 
@@ -92,7 +93,9 @@ class Tuner:
         for setting in dict.fromkeys(trial.setting for trial in self._study.trials):
             self._challenge(setting)
         if self._freedom.layouts:
-            self._profile()
+            self._time_stages(default)
+            if self._freedom.devices:
+                self._profile()
             self._follow_the_model()
         while any(self._challenge(s) for s in (*self._moved_cuts(), *self._turned_knobs())):
             pass
@@ -106,7 +109,6 @@ class Tuner:
     # What to try
 
     def _profile(self) -> None:
-        self._time_stages(self._default)  # beside the parts, it tells layers from hand-overs
         stages = (stage for layout in self._freedom.layouts for stage in layout)
         for kind in dict.fromkeys(kind_of(device) for stage in stages for device in stage.devices):
             if (mapping := probe(self._chain, self._target, kind)) is not None:

@@ -57,12 +57,17 @@ def test_the_printed_line_and_the_profile_serve_on_another_machine(cli, model, b
 
 @pytest.mark.parametrize("split", ["dla:gpu@layer0", "dla:gpu"])
 def test_a_given_split_is_kept(cli, model, board, trials, tmp_path, split):
-    cli("tune", model, *board, "--split", split, "--precision", "fp16:fp32")
+    notes = cli("tune", model, *board, "--split", split, "--precision", "fp16:fp32").err
+    assert "warning" not in notes
     (study,) = read_studies(tmp_path / "net.profile.json")
     assert all(
         trial.setting.split.startswith(split.replace("dla", "dla0")) for trial in study.trials
     )
     assert [s.precision for s in jedic.Bundle("net.jedic").manifest.stages] == ["fp16", "fp32"]
+
+
+def test_a_boards_cpu_can_be_tuned(cli, model, board, trials):
+    assert "--split cpu" in cli("tune", model, *board, "--split", "cpu").out
 
 
 def test_a_second_run_goes_on_and_other_studies_stay(cli, model, trials, tmp_path):

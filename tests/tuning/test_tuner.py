@@ -16,7 +16,7 @@ GRAPH = convolutions(10)
 def tune(rig, goal=None, study=None, **options):
     space = Space(GRAPH, TARGET, Options(**options))
     study = study or Study(model="", network="", target="", precision="fp16")
-    freedom = Freedom(space.layouts, "streams" not in options, "buffers" not in options)
+    freedom = Freedom(space.layouts, True, "streams" not in options, "buffers" not in options)
     tuner = Tuner(space, TARGET, study, rig, goal or Goal(), freedom, lambda: None)
     return tuner.tune(DEFAULT), study
 
