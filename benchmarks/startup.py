@@ -17,7 +17,7 @@ _COMPILER = ("jedic.compiler", "jedic.ir", "onnx", "onnx_graphsurgeon")
 def measure(settings: Settings) -> None:
     output = settings.scratch / "shapes.jedic"
     bundle = jedic.compile("zoo:shapes", target="cpu", output=output)
-    _compare("jedic --help", ["-m", "jedic", "--help"], "typer", settings)
+    _compare("jedic --help", ["-m", "jedic", "--help"], "typer, typing_extensions", settings)
     load = f"import jedic; jedic.Pipeline({str(bundle.path)!r}).close()"
     _compare("Loading a small bundle", ["-c", load], "numpy, onnxruntime, msgspec", settings)
 

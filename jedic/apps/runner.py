@@ -119,8 +119,6 @@ def run(
     manifest = pipeline.bundle.manifest
     seeded = bool(manifest.metadata.get("seeded_weights"))
     statistics = Statistics(seeded=seeded, is_reference=pipeline.is_reference)
-    if cv2.getNumThreads() > 1:
-        cv2.setNumThreads(1)  # each worker has a frame of its own; sharing one only adds waiting
 
     def pre(frame: Frame, inputs: Tensors) -> _Started | UnreadableImage:
         time = perf_counter()
@@ -140,6 +138,9 @@ def run(
         return _Finished(latency, result, prepared)
 
     with ExitStack() as opened:
+        if (threads := cv2.getNumThreads()) > 1:
+            cv2.setNumThreads(1)  # each worker has a frame of its own; sharing one adds waiting
+            opened.callback(cv2.setNumThreads, threads)
         for writer in writers:
             opened.callback(writer.close)
         frames = opened.enter_context(

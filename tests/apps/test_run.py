@@ -36,6 +36,14 @@ def test_the_trained_detector_finds_the_shapes(detector, tmp_path):
     assert scores["AP"] > 0.85
 
 
+def test_a_run_leaves_opencv_its_threads(detector, pictures):
+    cv2.setNumThreads(3)
+    run_bundle(detector, pictures)
+    after = cv2.getNumThreads()
+    cv2.setNumThreads(-1)
+    assert after == 3
+
+
 def test_run_writes_coco_json_draws_and_reports(cli, detector, pictures):
     annotations = pictures / "annotations.json"
 

@@ -18,7 +18,7 @@ def pool_before_joining(graph: Graph) -> None:
         join = producer(whole)
         if join is None or not is_op(join, "Concat") or join.attrs["axis"] not in (1, -3):
             continue
-        if graph.sole_reader(whole) is pool and elements(pool.outputs[0]) < elements(whole):
+        if elements(pool.outputs[0]) < elements(whole) and graph.sole_reader(whole):
             with graph.replace(pool) as new:
                 parts = [new.op(pool.op, part, **attributes(pool)) for part in join.inputs]
                 new.op("Concat", *parts, axis=1)
