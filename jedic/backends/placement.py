@@ -56,6 +56,13 @@ def blamed_nodes(lines: Sequence[Line], nodes: Iterable[str]) -> list[str]:
     return _nodes_in(" ".join(line.text for line in lines if line.is_error), nodes)
 
 
+def unimplemented_nodes(lines: Sequence[Line], nodes: Iterable[str]) -> list[str]:
+    """Return the nodes that parsed but have no kernel, as NonMaxSuppression has none in RTX."""
+    text = " ".join(line.text for line in lines if line.is_error)
+    # The parser numbers the layers that it makes of one node.
+    return [n for n in nodes if re.search(rf"\s{re.escape(n)}(_\d+)? has no runners", text)]
+
+
 def layers_in_words(numbers: Iterable[int | None]) -> str:
     known = [number for number in numbers if number is not None]
     return layer_ranges(known) if known else "a layer that the build added"

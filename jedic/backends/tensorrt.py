@@ -6,7 +6,12 @@ import re
 from typing import Any, Collection, Iterator
 
 from jedic.backends.backend import Backend, BuildFailed, Built, Job, NodesRefused
-from jedic.backends.placement import blamed_nodes, layers_in_words, read_placement
+from jedic.backends.placement import (
+    blamed_nodes,
+    layers_in_words,
+    read_placement,
+    unimplemented_nodes,
+)
 from jedic.backends.progress import build_interruptibly
 from jedic.backends.timing import timing_cache
 from jedic.errors import JedicError
@@ -40,6 +45,8 @@ class TensorRT(TensorRTLoader, Backend):
                     job.log.extend(f"[{line.severity}] {line.text}" for line in lines)
             if plan is not None:
                 break
+            if lacking := unimplemented_nodes(lines, job.layers):
+                raise NodesRefused(dict.fromkeys(lacking, "it has no kernel for the operator"))
             blamed = blamed_nodes(lines, job.layers)
             more = [node for node in blamed if node not in moved]
             if not on_dla or not more or len(moved) + len(more) == len(job.layers):
@@ -94,9 +101,10 @@ def _set_precisions(library: Library, job: Job, network: Any, config: Any) -> No
     edges = {layout.dtype for layout in job.layouts.values()}
     if job.stage.precision != "fp32" or "float16" in edges:
         config.set_flag(flag.FP16)  # in an INT8 stage too, for the layers that have no range
-    if job.stage.precision == "int8" or "int8" in edges:
-        config.set_flag(flag.INT8)
     layers = [network.get_layer(index) for index in range(network.num_layers)]
+    # With this flag and no scale anywhere, as in a stage that holds only a head, a build fails.
+    if job.ranges or "int8" in edges or any(layer.type.name == "DEQUANTIZE" for layer in layers):
+        config.set_flag(flag.INT8)
     inner = [layer.get_output(index) for layer in layers for index in range(layer.num_outputs)]
     for tensor in (*_edges(network), *inner):
         if tensor.name in job.ranges:

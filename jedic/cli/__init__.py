@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import errno
 import os
+import signal
 import sys
+from contextlib import contextmanager
 from importlib import import_module
-from typing import Optional, Sequence
+from typing import Iterator, Optional, Sequence
 
 import typer
 from typing_extensions import Annotated
@@ -72,13 +74,23 @@ def main(arguments: Optional[Sequence[str]] = None) -> None:
     """Run the command and exit: 0 for success, 2 for a fault in the input, 1 for anything else."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     try:
-        with output.showing_log():
+        with output.showing_log(), _stopping_cleanly():
             app(arguments, prog_name="jedic")
     except Exception as error:
         if "--traceback" in arguments:
             raise
         output.error(_explain(error))
         sys.exit(2 if isinstance(error, InputError) else 1)
+
+
+@contextmanager
+def _stopping_cleanly() -> Iterator[None]:
+    """Treat a service manager's SIGTERM as Ctrl-C, so that files are finished or taken back."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _explain(error: Exception) -> str:

@@ -51,7 +51,9 @@ def compare_with_source(
     worst = max(errors, key=errors.__getitem__)
     error = errors[worst] if np.isfinite(errors[worst]) else None
     nodes = list(walk(graph.nodes))
-    half = any(tensor.dtype == np.float16 for node in nodes for tensor in node.outputs)
+    half = any(
+        tensor.dtype == np.float16 for node in nodes for tensor in node.inputs + node.outputs
+    )
     if errors[worst] <= (_APPROXIMATE if approximated else _EXACT_IN_FP16 if half else _EXACT):
         return error, None
     size = "shape or in its infinities" if error is None else f"value by {error:.2%}"

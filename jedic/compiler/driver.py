@@ -34,9 +34,12 @@ from jedic.mapping import Assignment
 from jedic.models import model_name
 from jedic.passes import SIMPLIFY
 from jedic.passes.cpu import channel_block, optimize_for_cpu
+from jedic.passes.half import widen_to_float32
+from jedic.passes.int8.dequantizing import is_quantized
 from jedic.passes.placement import honour_pins
 from jedic.passes.splitting import split_stages
 from jedic.runtime.bundle import Bundle
+from jedic.runtime.compare import relative_error
 from jedic.runtime.draft import Draft
 from jedic.runtime.manifest import Manifest, Report
 from jedic.targets import Target
@@ -56,8 +59,9 @@ def compile(model: StrPath | Graph, **options: Any) -> Bundle:
     settings = _settings(options)
     target = choose_target(settings)
     draft = Draft(settings.output or f"{model_name(model)}.jedic")
-    with draft, tempfile.TemporaryDirectory(prefix="jedic-") as scratch:
-        with _collecting_rarely():
+    with draft:
+        # Inside the draft, which the next run clears away if this one is killed.
+        with tempfile.TemporaryDirectory(dir=draft.folder) as scratch, _collecting_rarely():
             compilation = _Compilation(source_graph(model, settings), target, settings, draft)
             manifest = compilation.run(Path(scratch))
         del compilation  # TensorRT's builder needs the memory
@@ -98,7 +102,7 @@ class _Compilation:
     def __init__(self, graph: Graph, target: Target, options: Options, draft: Draft) -> None:
         self._report = report = Report()
         if is_auto(options.split):
-            batch = batch_size(graph.inputs, graph.outputs)
+            batch = batch_size(graph, options)
             options = resolve_auto(graph, target, options, report, batch)
         self._graph, self._target, self._options, self._draft = graph, target, options, draft
         self._manifest = outline(graph, target, options)
@@ -108,19 +112,24 @@ class _Compilation:
     def run(self, scratch: Path) -> Manifest:
         options, manifest, report = self._options, self._manifest, self._report
         self._dump("import")
-        placement = start_placement(self._graph, self._target, options, report)
-        check_int8_options(options, placement.stages, has_scales=bool(placement.imported_ranges))
         settings = manifest.metadata["application"]
         app = open_application(
             settings, manifest.inputs, manifest.outputs, app=options.app, scoring=True
         )
-        reader = FrameReader(app, manifest.inputs, manifest.batch, scratch)
-        precision = Precision(self._graph, placement.imported_ranges, reader, options, report)
         sample = sample_frame(self._graph, manifest, app) if options.verify else None
         expected = self._run_source(sample) if sample is not None else None
+        was_quantized = is_quantized(self._graph)
+        placement = start_placement(self._graph, self._target, options, report)
+        if sample and expected and was_quantized and not is_quantized(self._graph):
+            expected = self._run_dequantized(sample, expected)
+        check_int8_options(options, placement.stages, has_scales=bool(placement.imported_ranges))
+        reader = FrameReader(app, manifest, scratch)
+        precision = Precision(self._graph, placement.imported_ranges, reader, options, report)
 
         for simplify in SIMPLIFY:
             self._apply(simplify)
+        if any(stage.precision == "int8" for stage in placement.stages):
+            self._apply(widen_to_float32)  # opset 17 quantizes nothing else
         stages = honour_pins(self._graph, placement.stages)
         precision.check_cache(self._graph)
         # Before the DLA's rules, which send what needs FP32 to the GPU.
@@ -177,6 +186,17 @@ class _Compilation:
                 "their library with --plugin."
             )
             return None
+
+    def _run_dequantized(
+        self, sample: dict[str, Array], quantized: dict[str, Array]
+    ) -> dict[str, Array] | None:
+        """The stages are held to the float model, so say how far that is from the given one."""
+        floats = self._run_source(sample)
+        error = max(relative_error(x, quantized[name]) for name, x in (floats or quantized).items())
+        _log.info(
+            "in float, the model is %.1f%% from its quantized self (relative L2).", 100 * error
+        )
+        return floats
 
     def _write_stages(
         self, source: Graph, stages: Sequence[Assignment], cut_layers: Sequence[int]

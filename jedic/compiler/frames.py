@@ -16,7 +16,8 @@ import numpy as np
 from jedic.apps import Application, Image, UnreadableImage, list_files, read_tensors
 from jedic.errors import InputError, listed
 from jedic.ir.nodes import Array
-from jedic.runtime.manifest import TensorSpec
+from jedic.runtime.batches import rows
+from jedic.runtime.manifest import Manifest
 
 _log = logging.getLogger(__name__)
 
@@ -30,11 +31,9 @@ class Frame(NamedTuple):
 
 
 class FrameReader:
-    def __init__(
-        self, app: Application, inputs: Sequence[TensorSpec], batch: int, scratch: Path
-    ) -> None:
-        self.app, self.batch = app, batch
-        self._inputs, self._scratch = inputs, scratch
+    def __init__(self, app: Application, manifest: Manifest, scratch: Path) -> None:
+        self.app, self.batch = app, manifest.batch
+        self._manifest, self._inputs, self._scratch = manifest, manifest.inputs, scratch
         self._saved = 0
 
     def collect(self, option: str, source: Any) -> list[Frame]:
@@ -77,9 +76,7 @@ class FrameReader:
             yield arrays, contexts[: len(group)]
 
     def row(self, arrays: Mapping[str, Array], index: int) -> dict[str, Array]:
-        if self.batch == 1:
-            return dict(arrays)
-        return {name: np.array_split(array, self.batch)[index] for name, array in arrays.items()}
+        return rows(self._manifest, arrays, index, index + 1)
 
     def _empty(self, count: int) -> dict[str, Array]:
         whole = {t.name: np.zeros(t.static_shape or (), t.dtype) for t in self._inputs}

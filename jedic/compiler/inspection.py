@@ -79,7 +79,7 @@ def inspect_model(model: StrPath | Graph, options: Options) -> Inspection:
     stages, report = [], Report()
     boundaries: Mapping[str, str] = {}
     if options.split is not None:
-        batch = batch_size(graph.inputs, graph.outputs)
+        batch = batch_size(graph, options)
         if is_auto(options.split):
             options = resolve_auto(graph, target, options, report, batch)
         placement = start_placement(graph, target, options, report)

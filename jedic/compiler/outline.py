@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Sequence
-
 import numpy as np
 import onnx_graphsurgeon as gs
 
@@ -37,7 +35,7 @@ def outline(graph: Graph, target: Target, options: Options) -> Manifest:
         model=graph.name,
         target=str(target),
         backend=options.backend,
-        batch=batch_size(graph.inputs, graph.outputs),
+        batch=batch_size(graph, options),
         inputs=inputs,
         outputs=outputs,
         stages=[],
@@ -50,12 +48,15 @@ def outline(graph: Graph, target: Target, options: Options) -> Manifest:
     return manifest
 
 
-def batch_size(inputs: Sequence[gs.Tensor], outputs: Sequence[gs.Tensor]) -> int:
-    """Return the first dimension, if every input and every output of a known size has it."""
-    if any(len(tensor.shape) < 2 for tensor in inputs):
-        return 1
-    firsts = {(tensor.shape or [None])[0] for tensor in (*inputs, *outputs)} - {None}
-    return (firsts.pop() or 1) if len(firsts) == 1 else 1
+def batch_size(graph: Graph, options: Options) -> int:
+    """Return the first dimension, if the user, an image or the outputs show it to be a batch."""
+    if options.batch is not None:
+        return int(options.batch)
+    shapes = [tensor.shape for tensor in graph.inputs if len(tensor.shape) >= 2]
+    if not any(len(shape) >= 4 for shape in shapes):
+        shapes += [t.shape for t in graph.outputs if t.shape and t.shape[0] is not None and shapes]
+    firsts = {shape[0] for shape in shapes}
+    return int(firsts.pop()) if len(firsts) == 1 else 1
 
 
 def sample_frame(graph: Graph, manifest: Manifest, app: Application) -> dict[str, Array]:

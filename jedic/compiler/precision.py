@@ -17,8 +17,9 @@ from jedic.ir import Graph
 from jedic.ir.nodes import PRECISION, STAGE, Array, layer_of
 from jedic.ir.work import macs
 from jedic.mapping import Assignment
-from jedic.passes.half import FP16_MAX, find_overflows
+from jedic.passes.half import FP16_MAX, find_index_arithmetic, find_overflows
 from jedic.runtime.manifest import Lift, Report
+from jedic.runtime.sessions import CannotLoad
 
 _OVERFLOW_FRAMES, _OVERFLOW_MACS = 8, 1e11  # the most that the search for overflows runs
 
@@ -68,6 +69,7 @@ class Precision:
             and stages[node.attrs[STAGE]].precision != "fp32"
             and not stages[node.attrs[STAGE]].on_cpu
         ]
+        narrow = {id(node) for node in nodes}
         affordable = min(int(_OVERFLOW_MACS // (sum(map(macs, nodes)) or 1)), _OVERFLOW_FRAMES)
         real = (self._calibration or self._validation)[: max(affordable, 1)]
         frames = [inputs for inputs, _ in self._reader.batches(real)] or (
@@ -85,6 +87,13 @@ class Precision:
             reason = f"would overflow FP16 ({name} reaches {size:.3g}; FP16 ends at {FP16_MAX:g})"
             self._report.lifts.append(Lift(layers=layers, to="fp32", reason=reason))
 
+        if counting := [node for node in find_index_arithmetic(graph.nodes) if id(node) in narrow]:
+            for node in counting:
+                node.attrs[PRECISION] = "fp32"
+            layers = sorted({layer_of(node) or 0 for node in counting})
+            reason = "they hold indices as floats, and FP16 has whole numbers only up to 2048"
+            self._report.lifts.append(Lift(layers=layers, to="fp32", reason=reason))
+
     def quantize(self, graph: Graph, stages: Sequence[Assignment]) -> Table:
         """Give the graph its scheme. Return the table to store as a calibration cache."""
 
@@ -94,7 +103,13 @@ class Precision:
         given = self._cached or self._imported
         given = given._replace(ranges={**given.ranges, **self._imported.ranges})
         quantizer = Quantizer(graph, device_of, self._reader, self._options, self._report)
-        table = quantizer.quantize(given, self._calibration, self._validation)
+        try:
+            table = quantizer.quantize(given, self._calibration, self._validation)
+        except CannotLoad as error:
+            raise InputError(
+                f"INT8 is calibrated and checked by running the model here, but {error.message}",
+                "Give a custom operator's library with --plugin, or calibrate from a cache alone.",
+            ) from None
         return table._replace(mark=self._mark)
 
 

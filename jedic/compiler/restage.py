@@ -1,8 +1,9 @@
-"""Divide a stage that is already written, when TensorRT's parser refuses some of its nodes."""
+"""Divide a stage that is already written, when TensorRT refuses some of its nodes."""
 
 from __future__ import annotations
 
 import logging
+from itertools import count
 from typing import Mapping, Sequence
 
 import numpy as np
@@ -39,15 +40,17 @@ def move_to_cpu(
     kinds = {node.name: "cpu" if node.name in refused else kind_of_stage(parent) for node in nodes}
     assignments = write_placement(as_stages(parent, into_phases(nodes, kinds)))
 
-    for name in (old.onnx, old.reference, *(plan.file for plan in old.plans.values())):
-        if name is not None:
-            (draft.folder / name).unlink(missing_ok=True)
+    for file in (old.onnx, old.reference, *(plan.file for plan in old.plans.values())):
+        if file is not None:
+            (draft.folder / file).unlink(missing_ok=True)
     graphs = split_stages(graph, len(assignments))
     stages = describe_stages(graphs, assignments)
     stages[0].layers = old.layers[0], stages[0].layers[1]
     stages[-1].layers = stages[-1].layers[0], old.layers[1]
-    for part, (stage, part_graph) in enumerate(zip(stages, graphs)):
-        stage.onnx = f"{old.onnx[: -len('.onnx')]}-{part}.onnx" if part else old.onnx
+    taken = {stage.onnx for stage in manifest.stages if stage is not old}
+    free = (name for number in count() if (name := f"stages/{number}.onnx") not in taken)
+    for stage, part_graph, name in zip(stages, graphs, free):
+        stage.onnx = name
         write_stage(draft, stage, part_graph)
     manifest.stages[index : index + 1] = stages
     for stage in (stage for stage in stages if "cpu" in stage.devices):
@@ -56,7 +59,7 @@ def move_to_cpu(
 
     by_reason: dict[str, list[int]] = {}
     for node in (node for node in nodes if node.name in refused):
-        reason = f"TensorRT's parser refuses {node.op}: {refused[node.name]}"
+        reason = f"TensorRT refuses {node.op}: {refused[node.name]}"
         by_reason.setdefault(reason, []).append(layer_of(node) or 0)
     for reason, layers in by_reason.items():
         manifest.report.moves.append(Move(layers=sorted(set(layers)), to="cpu", reason=reason))

@@ -10,7 +10,7 @@ import onnx_graphsurgeon as gs
 
 from jedic.ir.export import Opsets, export_model
 from jedic.ir.nodes import Array, reads, writes
-from jedic.ir.wire import write_model
+from jedic.ir.wire import fits_one_file, write_model, write_one_file
 from jedic.runtime.sessions import Session
 
 
@@ -26,6 +26,11 @@ def open_session(
     options.setdefault("threads", 0 if len(nodes) > 1 else 1)
     if not weights:
         return Session(model.SerializeToString(), **options)
+    if fits_one_file(model, weights):
+        with tempfile.TemporaryFile() as file:  # it has no name, so even a kill leaves nothing
+            write_one_file(file, model, weights)
+            file.seek(0)
+            return Session(Path(f"/dev/fd/{file.fileno()}"), **options)
     with tempfile.TemporaryDirectory(prefix="jedic-") as folder:
         path = Path(folder) / "model.onnx"
         write_model(path, model, weights)

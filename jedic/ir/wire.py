@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import mmap
 from pathlib import Path
-from typing import Iterator, Mapping, NamedTuple
+from typing import IO, Iterator, Mapping, NamedTuple
 
 import numpy as np
 import onnx
@@ -58,24 +58,33 @@ def write_model(path: Path, model: onnx.ModelProto, weights: Mapping[str, Array]
 
     A model too large for one file gets a second, `NAME.data`, beside it.
     """
-    parts: list[bytes | Array] = []
-    if sum(array.nbytes for array in weights.values()) + model.ByteSize() > SINGLE_FILE_BYTES:
-        for tensor in _write_external_data(path.with_name(path.name + ".data"), weights):
-            parts += [_key(_INITIALIZER, tensor.ByteSize()), tensor.SerializeToString()]
-    else:
-        for name, array in weights.items():
-            head = _header(name, array).SerializeToString() + _key(_RAW_DATA, array.nbytes)
-            parts += [_key(_INITIALIZER, len(head) + array.nbytes), head, array]
-    parts.insert(0, model.graph.SerializeToString())
+    if not fits_one_file(model, weights):
+        data = path.with_name(path.name + ".data")
+        model.graph.initializer.extend(_write_external_data(data, weights))
+        weights = {}
+    with replacing(path) as file:
+        write_one_file(file, model, weights)
+
+
+def fits_one_file(model: onnx.ModelProto, weights: Mapping[str, Array]) -> bool:
+    return bool(
+        sum(array.nbytes for array in weights.values()) + model.ByteSize() <= SINGLE_FILE_BYTES
+    )
+
+
+def write_one_file(file: IO[bytes], model: onnx.ModelProto, weights: Mapping[str, Array]) -> None:
+    parts: list[bytes | Array] = [model.graph.SerializeToString()]
+    for name, array in weights.items():
+        head = _header(name, array).SerializeToString() + _key(_RAW_DATA, array.nbytes)
+        parts += [_key(_INITIALIZER, len(head) + array.nbytes), head, array]
     size = sum(len(part) if isinstance(part, bytes) else part.nbytes for part in parts)
 
     shell = onnx.ModelProto()
     shell.CopyFrom(model)
     shell.ClearField("graph")
-    with replacing(path) as file:
-        file.write(shell.SerializeToString() + _key(_GRAPH, size))
-        for part in parts:
-            file.write(part if isinstance(part, bytes) else np.ascontiguousarray(part).data)
+    file.write(shell.SerializeToString() + _key(_GRAPH, size))
+    for part in parts:
+        file.write(part if isinstance(part, bytes) else np.ascontiguousarray(part).data)
 
 
 class _Field(NamedTuple):

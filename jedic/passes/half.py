@@ -9,20 +9,26 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from jedic.ir import Graph
+from jedic.ir.names import all_tensors
 from jedic.ir.nodes import (
     PRECISION,
+    STAGE,
     Array,
     bodies,
+    elements,
     is_op,
     is_standard,
+    producer,
     reads,
     walk,
     writes,
 )
 from jedic.ir.observing import Observer
 from jedic.ir.shapes import ShapeInference, find_schema
+from jedic.ir.work import macs
 
 FP16_MAX = float(np.finfo(np.float16).max)
+_LARGEST_WHOLE_NUMBER = 2048
 _HEADROOM = 2  # a few frames do not show the largest value that will ever come
 _STANDS_FOR_INFINITY = 1e9  # masks and open bounds, which may saturate
 _FP16_SCALES_OPSET = 19
@@ -53,6 +59,26 @@ def find_overflows(
     return found
 
 
+def find_index_arithmetic(nodes: Sequence[gs.Node]) -> list[gs.Node]:
+    """Return the nodes that hold indices as floats. FP16 has whole numbers only up to 2048."""
+    found = []
+    indices: set[str] = set()
+    for node in nodes:
+        if is_op(node, "ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "TopK"):
+            if not 0 < elements(node.inputs[0]) <= _LARGEST_WHOLE_NUMBER:
+                indices.add(node.outputs[-1].name)
+            continue
+        # What is looked up by an index is no index itself.
+        looks_up = node.op.startswith(("Gather", "Scatter"))
+        if any(t.name in indices for t in node.inputs[: 1 if looks_up else None]) and not macs(
+            node
+        ):
+            indices.update(tensor.name for tensor in writes(node) if tensor.dtype != np.bool_)
+            if any(tensor.dtype == np.float32 for tensor in (*node.inputs, *node.outputs)):
+                found.append(node)
+    return found
+
+
 def _magnitude(values: Array) -> float:
     """Return the largest magnitude, without those that stand for infinity."""
     low, high = float(values.min(initial=0)), float(values.max(initial=0))
@@ -60,6 +86,33 @@ def _magnitude(values: Array) -> float:
         values = values[(values > -_STANDS_FOR_INFINITY) & (values < np.finfo(np.float32).max)]
         low, high = float(values.min(initial=0)), float(values.max(initial=0))
     return max(-low, high)
+
+
+def widen_to_float32(graph: Graph) -> None:
+    """Make a model that was exported in FP16 a float32 one inside, with the same edges."""
+    halves = [tensor for tensor in all_tensors(graph.gs) if tensor.dtype == np.float16]
+    if not halves:
+        return
+    inputs, outputs = (
+        [t for t in edges if t.dtype == np.float16] for edges in (graph.inputs, graph.outputs)
+    )
+    for tensor in halves:
+        if isinstance(tensor, gs.Constant):
+            tensor.values = tensor.values.astype(np.float32)
+        elif not any(tensor is entry for entry in inputs):
+            tensor.dtype = np.dtype(np.float32)
+    for node in walk(graph.nodes):
+        if is_op(node, "Cast") and node.attrs["to"] == onnx.TensorProto.FLOAT16:
+            node.attrs["to"] = onnx.TensorProto.FLOAT
+    for tensor in (*inputs, *filter(producer, outputs)):
+        readers, is_input = list(tensor.outputs), producer(tensor) is None
+        with graph.insert_after(tensor) as new:
+            result = new.op("Cast", tensor, to=np.float32 if is_input else np.float16)
+        if is_input:
+            new.nodes[0].attrs[STAGE] = min((r.attrs.get(STAGE, 0) for r in readers), default=0)
+        else:
+            graph.redirect(result, tensor, readers)
+    graph.refresh()
 
 
 def convert_types(graph: Graph, *, half: bool, half_edges: Collection[str]) -> None:

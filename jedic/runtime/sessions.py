@@ -16,6 +16,10 @@ Array = NDArray[Any]
 _FATAL_ONLY = 4  # its errors reach the user as exceptions
 
 
+class CannotLoad(JedicError):
+    """ONNX Runtime refuses a graph, most often for an operator that it lacks."""
+
+
 class Session:
     """A loaded model. Several threads may run it at once.
 
@@ -49,7 +53,7 @@ class Session:
                 options.register_custom_ops_library(library)
             self._session = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
         except Exception as error:  # its exceptions share no base class
-            raise JedicError(f"ONNX Runtime cannot load the graph: {first_line(error)}") from None
+            raise CannotLoad(f"ONNX Runtime cannot load the graph: {first_line(error)}") from None
         self._options = onnxruntime.RunOptions()
         self._options.log_severity_level = _FATAL_ONLY
         self._inputs = [tensor.name for tensor in self._session.get_inputs()]

@@ -20,7 +20,7 @@ from jedic.search.layouts import Layout, handicap
 _GPU_WEIGHTS = (0.0, 0.3, 0.45, 0.55, 0.65, 0.75, 0.87, 1.0)
 _AT_ONCE = 32  # unfinished mappings that grow by a stage together
 # Thousands of cuts can tie in a very even network. The most promising are looked at first.
-_MOST_GROWN = 1024
+_MOST_GROWN = 500_000  # for each layout
 _TIE = 1 - 1e-8
 
 
@@ -91,7 +91,7 @@ class Search:
                 continue
             waiting.append(partial.rows(slice(_AT_ONCE, None)))
             waiting.append(self._grow(layout, partial.rows(slice(_AT_ONCE)), to_beat))
-            grown += min(len(partial.bound), _AT_ONCE)
+            grown += min(len(partial.bound), _AT_ONCE) * self._chain.places
         return None if places is None else self.price(layout, places.tolist())
 
     def totals(self, layout: Layout, places: Sequence[int]) -> StageCost:

@@ -100,6 +100,15 @@ def test_weak_typing_gives_the_dla_ranges_and_pins(machines, compiled):
     assert builds[0]["pins"]["conv2"] == "HALF"
 
 
+def test_an_int8_stage_with_nothing_to_quantize_builds_in_fp16(machines, compiled):
+    builds = machines.jetson().trt.builds
+    calibration = [{"x": x} for x in frames(4)]
+    compiled(
+        "gpu:gpu@layer3", precision="int8", calibration=calibration, layer_precision={"4-6": "fp16"}
+    )
+    assert ["INT8" in each["flags"] for each in builds] == [True, False]
+
+
 def test_an_fp32_layer_also_stores_its_result_in_fp32(machines, compiled):
     builds = machines.jetson().trt.builds
     compiled("gpu", layer_precision={"2": "fp32"})

@@ -7,6 +7,7 @@ from onnx import helper
 
 import jedic
 from jedic.backends.tensorrt import TensorRTRtx
+from tests import graphs
 from tests.backends.models import convolutions, frames, with_determinant, worst_error
 
 pytest.importorskip("tensorrt_rtx")
@@ -84,3 +85,13 @@ def test_progress_is_reported_as_it_is_made(compiled):
     assert done == sorted(set(done))
     assert (done[0], done[-1]) == (0, 100)
     assert len(done) > 4
+
+
+def test_an_operator_that_parses_but_has_no_kernel_falls_back(tmp_path):
+    body = """a = Conv(x, w) boxes = Reshape(a, rows) s = Sigmoid(x) scores = Reshape(s, classes)
+        y = NonMaxSuppression(boxes, scores, most, overlap)"""
+    constants = {"rows": [1, 16, 4], "classes": [1, 4, 16], "most": [5], "overlap": [0.5]}
+    model = graphs.parse("float[1, 4, 4, 4] x", body, w=graphs.kernel(4, 4, 1, 1), **constants)
+    bundle = jedic.compile(graphs.load(model), target="rtx", output=tmp_path / "a.jedic")
+    assert graphs.devices(bundle) == ["gpu", "cpu"]
+    assert "NonMaxSuppression" in bundle.manifest.report.moves[0].reason

@@ -13,9 +13,10 @@ import numpy as np
 import pytest
 
 import jedic
+from jedic.compiler.restage import move_to_cpu
 from jedic.runtime import draft
 from jedic.runtime.manifest import checksum
-from tests.graphs import chain, devices, feed, load, run_bundle
+from tests.graphs import chain, devices, feed, load, run_bundle, stage_graphs
 
 MODEL = chain("Conv", "Relu", "Conv", channels=2, size=4)
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format1"
@@ -163,6 +164,26 @@ def test_compiles_to_one_path_do_not_mix(tmp_path):
     last = jedic.Bundle(tmp_path / "a.jedic")
     assert run_bundle(last, feed(net))["y"].shape == (1, 2, 4, 4)
     assert [path.name for path in tmp_path.iterdir()] == ["a.jedic"]
+
+
+def test_a_stage_can_be_divided_again_and_again(build):
+    bundle = build(chain("Conv", "Conv", "Conv", "Conv", channels=2, size=4), "gpu")
+    names, manifest = [node.name for node in stage_graphs(bundle)[0].nodes], bundle.manifest
+    with draft.Draft(bundle) as new:
+        for name in manifest.files:
+            new.keep(name)
+        for refused in (names[3], names[1]):
+            move_to_cpu(new, manifest, 0, {refused: "no"}, [])
+        divided = new.commit(manifest)
+    stored = divided.self_test()
+    assert devices(divided) == ["gpu", "cpu", "gpu", "cpu"]
+    np.testing.assert_allclose(run_bundle(divided, {"x": stored["x"]})["y"], stored["y"], atol=1e-6)
+
+
+def test_sigterm_ends_a_command_as_ctrl_c_does(bundle, cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(draft.Draft, "commit", lambda *_: signal.raise_signal(signal.SIGTERM))
+    cli("compile", "model.onnx", "-o", bundle.path, status=130)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model.onnx", "out.jedic"]
 
 
 def test_a_bundle_of_format_1_still_opens_and_runs(cli, tmp_path):

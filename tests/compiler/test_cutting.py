@@ -156,6 +156,13 @@ def test_any_text_is_a_split_or_gets_an_input_error():
     assert read > 50
 
 
+def test_a_batch_is_one_even_if_an_output_has_none(build):
+    model = parse("float[n, 3, 2] x", "y = Transpose <perm = [1, 0, 2]> (x)")
+    bundle = build(model, "cpu", batch=4)
+    assert bundle.manifest.batch == 4
+    assert run_bundle(bundle, {"x": noise(2, 3, 2)})["y"].shape == (3, 4, 2)
+
+
 def test_a_graph_is_left_as_it_was(tmp_path):
     net = load(chain("Conv", "Mish", "Conv"))
     before = [(node.name, dict(node.attrs)) for node in net.nodes]

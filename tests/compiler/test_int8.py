@@ -328,6 +328,19 @@ def test_a_dead_tensor_gets_no_made_up_scale(quantize, caplog):
     assert rounded(simulated(bundle)) == {"x", "t5"}
 
 
+def test_a_model_exported_in_fp16_is_quantized_and_keeps_its_edges(quantize):
+    weights = kernel(8, 8, 1, 1).astype(np.float16)
+    body = "a = Conv(x, w) b = Relu(a) c = Conv(b, w) y = Conv(c, w)"
+    model = parse("float16[1, 8, 16, 16] x", body, "float16[1, 8, 16, 16] y", w=weights)
+    bundle, frame = quantize(model, "dla:gpu@layer0"), {"x": FRAME["x"].astype(np.float16)}
+    found = run_bundle(bundle, frame)["y"]
+    assert (found.dtype, sum(stage.int8_macs for stage in bundle.manifest.stages)) == (
+        np.float16,
+        32768,
+    )
+    assert relative_error(found, run_onnx(model, frame)["y"]) < 0.06
+
+
 def qdq_model(zero):
     whole = np.clip(noise(8, 8, 1, 1) * 30, -100, 100).astype(np.int8)
     body = """w = DequantizeLinear <axis = 0> (whole, steps)
@@ -356,6 +369,38 @@ def test_an_asymmetric_model_is_dequantized_with_its_hidden_relu(build, caplog):
     assert ops(stage_graphs(bundle)[0]) == ["Conv", "Relu", "Conv"]
     assert relative_error(run_bundle(bundle, FRAME)["y"], run_onnx(model, FRAME)["y"]) < 0.05
     assert build(model, "gpu", calibration=SAMPLES).manifest.stages[0].int8_macs > 0
+
+
+@pytest.mark.parametrize(
+    ("scale", "zero", "restored"),
+    [(0.011, 0, ["Relu"]), (1 / 255, 0, ["Clip"]), (2 / 255, 128, ["Clip"]), (0.05, 128, [])],
+)
+def test_an_activation_hidden_in_a_range_is_put_back_after_any_operator(
+    build, scale, zero, restored
+):
+    body = "a = Neg(x) q = QuantizeLinear(a, s, z) d = DequantizeLinear(q, s, z) y = Conv(d, w)"
+    model = parse("float[1, 8, 16, 16] x", body, w=kernel(8, 8, 1, 1), s=scale, z=np.uint8(zero))
+    bundle = build(model, "gpu")
+    assert ops(stage_graphs(bundle)[0]) == ["Neg", *restored, "Conv"]
+    assert relative_error(run_bundle(bundle, FRAME)["y"], run_onnx(model, FRAME)["y"]) < 0.05
+
+
+def test_indices_held_as_floats_stay_in_fp32(build):
+    body = """a = Conv(x, w) f = Flatten(a) v, i = TopK(f, k) c = Cast <to = 1> (i) y = Div(c, n)
+        g = GatherElements <axis = 1> (f, i) z = Neg(g)"""
+    model = parse("float[1, 8, 32, 32] x", body, "y,z", w=kernel(8, 8, 1, 1), k=[5], n=32.0)
+    bundle = build(model, "gpu:gpu@tensor:c")
+    nodes = [node for stage in stage_graphs(bundle) for node in stage.nodes]
+    assert [node.op for node in nodes if node.attrs.get(PRECISION) == "fp32"] == ["Cast", "Div"]
+    assert "c" not in bundle.manifest.boundaries
+
+
+def test_a_model_that_cannot_run_here_cannot_be_calibrated(quantize):
+    body = "a = Conv(x, w) b = own.Mystery(a) c = Conv(b, w) y = Conv(c, w)"
+    model = parse("float[1, 8, 16, 16] x", body, w=kernel(8, 8, 1, 1))
+    model.graph.value_info.append(onnx.helper.make_tensor_value_info("b", 1, [1, 8, 16, 16]))
+    with pytest.raises(jedic.InputError, match="--plugin"):
+        quantize(model)
 
 
 def test_qlinear_operators_are_dequantized(build, caplog):

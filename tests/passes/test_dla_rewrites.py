@@ -186,7 +186,8 @@ def hard_activations(random):
 
 @case("Clip as a clipped ReLU")
 def any_clip(random):
-    return model([1, 2, 9, 9], "y = Clip(x, a, b)", a=-random.rand(), b=random.rand())
+    low, high = random.choice([-1e4, -2.0, -0.5, 0.0, 0.1]), random.choice([0.5, 1e4, np.inf])
+    return model([1, 2, 9, 9], "y = Clip(x, a, b)", a=float(low), b=float(high))
 
 
 @case("constant arithmetic as a scale")
@@ -267,6 +268,15 @@ def test_nothing_is_rewritten_without_a_gain(body):
     source = model([1, 2, 6, 6], body, zero=0.0, six=6.0, sizes=[1, 2, 12, 12], uneven=[1, 2, 9, 9])
     net, applied = rewritten(source)
     assert (applied, ops(net)) == ([], ops(load(source)))
+
+
+def test_a_wide_clip_keeps_small_values_in_fp16():
+    source = model([1, 2, 9, 9], "y = Clip(x, a, b)", a=-1e4, b=1e4)
+    net, _ = rewritten(source)
+    for node in net.nodes:
+        with net.insert_after(node.outputs[0]) as new:
+            new.op("Cast", new.op("Cast", node.outputs[0], to=np.float16), to=np.float32)
+    assert_same(net.run(feed(net)), run_onnx(source, feed(net)), 2e-3)
 
 
 SPELLINGS = {

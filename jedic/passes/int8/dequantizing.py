@@ -8,7 +8,7 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from jedic.ir import Builder, Graph
-from jedic.ir.nodes import Array, attributes, constant, is_op, operand, producer
+from jedic.ir.nodes import Array, attributes, constant, is_op, operand, producer, reads
 from jedic.passes.dead_code import remove_identities
 from jedic.passes.folding import fold_constants
 from jedic.passes.int8.histograms import LEVELS
@@ -38,6 +38,7 @@ _FUSED = {
     "QLinearSigmoid": _Fused("Sigmoid", (0,), 3),
     "QLinearSoftmax": _Fused("Softmax", (0,), 3),
 }
+_BOUNDED = ("Clip", "HardSigmoid", "Sigmoid", "Softmax", "Tanh")
 _QDQ = ("QuantizeLinear", "DequantizeLinear")
 
 
@@ -162,15 +163,30 @@ def _is_made_by(node: gs.Node, quantizers: list[gs.Node]) -> bool:
 
 
 def _clamped(new: Builder, node: gs.Node) -> gs.Tensor:
-    """Quantizers drop a ReLU or ReLU6 whose work the range's ends can do. Put it back."""
+    """Quantizers drop a Relu or Clip whose work the ends of the range can do. Put it back.
+
+    A range that starts at 0 may be a Relu's, and one whose width is a whole number is a Clip's.
+    """
     x, whole = node.inputs[0], np.iinfo(node.outputs[0].dtype)
-    could_hide = is_op(
-        producer(x), "Add", "BatchNormalization", "Conv", "ConvTranspose", "Gemm", "MatMul"
-    )
-    if not could_hide or not _scalar_parameters(node) or _zero_point(node) != whole.min:
+    origin = _origin(x)
+    if not _scalar_parameters(node) or origin is None or is_op(origin, *_BOUNDED):
         return x
-    top = node.inputs[1].values.item() * (whole.max - whole.min)
-    return new.op("Clip", x, 0.0, 6.0) if abs(top - 6) < 1e-3 else new.op("Relu", x)
+    scale, zero = node.inputs[1].values.item(), int(_zero_point(node))
+    low, high = (whole.min - zero) * scale, (whole.max - zero) * scale
+    if zero != 0 or whole.min == 0:  # a symmetric range is never made to stand in for one
+        if round(high - low) and abs(high - low - round(high - low)) < 1e-4:
+            return new.op("Clip", x, low, high)
+        if low == 0 and not is_op(origin, "Relu"):
+            return new.op("Relu", x)
+    return x
+
+
+def _origin(tensor: gs.Tensor) -> gs.Node | None:
+    """Return the node that computed a tensor's values, whatever has moved them since."""
+    source = producer(tensor)
+    while source is not None and is_op(source, "Gather", *MOVES_VALUES) and len(reads(source)) == 1:
+        source = producer(source.inputs[0])
+    return source
 
 
 def _before_identities(tensor: gs.Tensor) -> gs.Tensor:

@@ -45,6 +45,7 @@ def enums(version):
         "DataType": types if old else {**types, "INT64": 8},
         "DeviceType": {"GPU": 0, "DLA": 1},
         "LayerInformationFormat": {"ONELINE": 0, "JSON": 1},
+        "LayerType": {"CONVOLUTION": 0, "DEQUANTIZE": 34 if old else 33},
         "MemoryPoolType": {"WORKSPACE": 0, "DLA_MANAGED_SRAM": 1},
         "NetworkDefinitionCreationFlag": {"STRONGLY_TYPED" if strong else "EXPLICIT_BATCH": 0},
         "ProfilingVerbosity": {"LAYER_NAMES_ONLY": 0, "DETAILED": 2},

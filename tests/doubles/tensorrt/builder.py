@@ -99,7 +99,6 @@ class Builder:
         if error is not None:
             self._trt._log("ERROR", error)
             return None
-        tensors = [*network._inputs, *(t for layer in network._layers for t in layer._outputs)]
         header = {
             "version": self._trt.__version__,
             "core": config.DLA_core,
@@ -110,7 +109,7 @@ class Builder:
             "pools": config._pools,
             "aux_streams": getattr(config, "max_aux_streams", None),
             "stored_as": {x.name: x._stored_as for x in network._layers if x._stored_as},
-            "ranges": {tensor.name: tensor._range for tensor in tensors if tensor._range},
+            "ranges": {t.name: t._range for t in _tensors(network) if t._range},
             "pins": {
                 x.name: x.precision.name for x in network._layers if getattr(x, "precision", 0)
             },
@@ -146,6 +145,8 @@ class Builder:
                 return "Dynamic ranges cannot be used in a network with Q/DQ."
         if weak and quantized and (on_dla or "INT8" not in flags):
             return "Q/DQ needs the INT8 flag, and is not accepted on the DLA."
+        if "INT8" in flags and not quantized and not any(t._range for t in _tensors(network)):
+            return "Calibration failure occurred with no scaling factors detected."
         if weak and on_dla and not flags & {"FP16", "INT8"}:
             return "DLA only supports FP16 and Int8 precision type."
         if on_dla and "GPU_FALLBACK" not in flags:
@@ -187,6 +188,10 @@ class Builder:
                 placed.append([f"{{ForeignNode[{span}]}}", "DLA"])
             log("INFO", f"[{'Gpu' if moved else 'Dla'}Layer] {placed[-1][0]}")
         return placed
+
+
+def _tensors(network):
+    return [*network._inputs, *(t for layer in network._layers for t in layer._outputs)]
 
 
 def _executable(parsed, half):

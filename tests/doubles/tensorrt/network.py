@@ -26,6 +26,7 @@ class ITensor:
 
 class ILayer:
     name = Field()
+    type = Field(writable=False)
     num_outputs = Field(writable=False)
     precision = Field(until=(11,))
 
@@ -33,6 +34,8 @@ class ILayer:
         self._name, self._op = node.name, node.op_type
         self._outputs, self._num_outputs = outputs, len(outputs)
         self._stored_as = None
+        types = self._trt.LayerType  # it has only the two that need telling apart
+        self._type = types.DEQUANTIZE if self._op == "DequantizeLinear" else types.CONVOLUTION
 
     @only(until=(11,))
     def set_output_type(self, index, dtype):

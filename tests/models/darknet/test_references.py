@@ -24,7 +24,7 @@ def test_a_cfg_matches_darknet_whole_and_cut_in_three(data, tmp_path, record_pro
     frame = {"input": reference.input}
     graph = jedic.load(reference.cfg, weights=reference.weights, input_shape=reference.input.shape)
     reference.weights.unlink()
-    record_property("whole", reference.check(graph.run(frame)))
+    record_property("whole", float(reference.check(graph.run(frame))))
 
     # A softmax would hide errors, so the tensor before it is held to the tolerance too.
     last = reference.stored["output_layers"][-1]
@@ -36,7 +36,7 @@ def test_a_cfg_matches_darknet_whole_and_cut_in_three(data, tmp_path, record_pro
     bundle = jedic.compile(graph, target="orin", split=split, output=tmp_path / "x", verify=False)
     assert len(bundle.manifest.stages) == 3
     with jedic.Pipeline(bundle) as pipeline:
-        record_property("cut", reference.check(pipeline.run(frame)))
+        record_property("cut", float(reference.check(pipeline.run(frame))))
     shutil.rmtree(bundle)
 
 

@@ -23,22 +23,38 @@ def hard_sigmoid(new: Builder, node: gs.Node, dla: Dla) -> gs.Tensor | None:
 
 
 def clip(new: Builder, node: gs.Node, dla: Dla) -> gs.Tensor | None:
-    """Move the range to start at 0, clip there, and move it back."""
+    """Clip the positive and the negative part apart.
+
+    Shifting the range to start at 0 would be shorter, and would drown small values in FP16.
+    """
     if not is_op(node, "Clip") or not _is_image(x := node.inputs[0]) or not refusal(node, dla):
         return None
     given = [constant(node, index) for index in (1, 2)]
     if any(operand(node, i) is not None and given[i - 1] is None for i in (1, 2)):
         return None
     low, high = (far if v is None else v.item() for v, far in zip(given, (-np.inf, np.inf)))
-    has_low, has_high = (abs(bound) < np.finfo(np.float16).max for bound in (low, high))
-    if has_low and has_high and low < high:
-        unit = new.op(
-            "Clip", scale_and_shift(new, x, 1 / (high - low), low / (low - high)), 0.0, 1.0
+    if high <= max(low, 0):
+        return None
+    if low > 0:
+        return scale_and_shift(
+            new, _from_zero(new, scale_and_shift(new, x, 1, -low), high - low), 1, low
         )
-        return scale_and_shift(new, unit, high - low, low)
-    if low == 0 and high >= np.finfo(x.dtype).max:
+    above = _from_zero(new, x, high)
+    if low == 0:
+        return above
+    return new.op("Sub", above, _from_zero(new, scale_and_shift(new, x, -1), -low))
+
+
+def _from_zero(new: Builder, x: gs.Tensor, limit: float) -> gs.Tensor:
+    """Clip from 0 to any limit. The DLA's own must lie between 1 and 127."""
+    if limit >= np.finfo(np.float32).max:
         return new.op("Relu", x)
-    return None
+    own = min(max(limit, 1.0), 127.0)
+    if own == limit:
+        return new.op("Clip", x, 0.0, limit)
+    return scale_and_shift(
+        new, new.op("Clip", scale_and_shift(new, x, own / limit), 0.0, own), limit / own
+    )
 
 
 def constant_operand(new: Builder, node: gs.Node, dla: Dla) -> gs.Tensor | None:
