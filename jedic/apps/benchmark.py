@@ -163,7 +163,7 @@ def summarise(
         by_step[span.step].append(span)
     starts = np.array([span.start for span in by_step["pre"]])
     ends = np.array([span.end for span in by_step["post"]])
-    interval = float(ends.max() - ends[0]) / (len(ends) - 1)
+    interval = float(np.ptp(ends)) / (len(ends) - 1)  # batches may end out of order
     seconds = interval * len(ends)
 
     stages = {f"stage {index}": stage for index, stage in enumerate(manifest.stages)}

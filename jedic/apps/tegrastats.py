@@ -97,6 +97,8 @@ def _copy(lines: IO[bytes], file: IO[bytes], power: Power, heard: threading.Even
     with lines:
         try:
             for line in lines:
+                if not line.endswith(b"\n"):  # tegrastats was stopped halfway through it
+                    break
                 power.add(line.decode(errors="replace"))
                 file.write(line)
                 heard.set()

@@ -51,6 +51,16 @@ def test_the_bottleneck_is_the_busiest_device_or_pool_of_workers(tmp_path, pre, 
     assert result.bottleneck == bottleneck
 
 
+def test_a_first_batch_that_ends_last_does_not_inflate_the_rate(tmp_path):
+    manifest = chain(tmp_path / "b", "gpu", shape=(1, 4)).manifest
+    spans = steady([("pre", "cpu", 0.001), ("stage 0", "gpu", 0.001), ("post", "cpu", 0.001)])
+    spans[2] = spans[2]._replace(end=spans[-1].end + 0.01)
+
+    result = summarise(spans, manifest, {"pre": 2, "post": 2}, is_reference=False)
+
+    assert result.fps == pytest.approx(100)
+
+
 @pytest.fixture(scope="module")
 def shapes(tmp_path_factory):
     output = tmp_path_factory.mktemp("bench") / "shapes.jedic"
