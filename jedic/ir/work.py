@@ -6,7 +6,7 @@ import math
 
 import onnx_graphsurgeon as gs
 
-from jedic.ir.nodes import bodies, elements, is_float, is_op, is_static, producer
+from jedic.ir.nodes import bodies, elements, is_float, is_op, is_static, layer_of, producer
 
 # The input that holds the kernel or the right-hand matrix.
 _KERNEL = {"Conv": 1, "ConvInteger": 1, "DeformConv": 1, "FusedConv": 1, "QLinearConv": 3}
@@ -32,7 +32,8 @@ def parameters(node: gs.Node) -> int:
         return 0
     count = 0
     for tensor in node.inputs:
-        stored = tensor.i() if is_op(producer(tensor), "DequantizeLinear") else tensor
-        if isinstance(stored, gs.Constant) and (is_float(tensor) or node.op in _KERNEL):
-            count += elements(stored)
+        source = producer(tensor)  # one without a layer computes from constants alone
+        fixed = isinstance(tensor, gs.Constant) if source is None else layer_of(source) is None
+        if fixed and (is_float(tensor) or node.op in _KERNEL):
+            count += elements(tensor)
     return count

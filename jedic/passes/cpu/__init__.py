@@ -15,6 +15,7 @@ from jedic.passes.cpu.channels import pad_channels
 from jedic.passes.cpu.halves import stack_halves
 from jedic.passes.cpu.joins import pool_before_joining
 from jedic.passes.cpu.mish import spell_mish_with_exp
+from jedic.passes.cpu.winograd import share_products
 
 __all__ = ["channel_block", "optimize_for_cpu"]
 
@@ -26,6 +27,7 @@ def optimize_for_cpu(graph: Graph, block: int | None) -> None:
     if block is not None and not any(map(bodies, graph.nodes)):
         stack_halves(graph, block)
         pad_channels(graph, block)  # what stacking has not filled
+        share_products(graph)
     spell_mish_with_exp(graph)
 
 
