@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import re
 from dataclasses import dataclass
 from itertools import cycle
-from typing import Sequence, TypeVar
+from typing import Iterable, Protocol, Sequence, TypeVar
 
 from jedic import limits
 from jedic.errors import InputError, choose
@@ -65,6 +66,35 @@ class Mapping:
         """Return the --split value that gives these devices and cuts."""
         devices = ":".join("+".join(stage.devices) for stage in self.stages)
         return devices + ("@" + ",".join(map(str, self.cuts)) if self.cuts else "")
+
+
+class _Streamed(Protocol):
+    """An Assignment, or a stage in a manifest."""
+
+    @property
+    def devices(self) -> Sequence[str]: ...
+
+    @property
+    def streams(self) -> int: ...
+
+
+def streams_per_turn(stage: _Streamed) -> int:
+    """Return the streams of each entry in a stage's devices. A DLA core loads a copy for each."""
+    return math.ceil(stage.streams / len(stage.devices))
+
+
+def default_buffers(stages: Iterable[_Streamed]) -> int:
+    """Return one for each stream to work on, one being filled and one being read.
+
+    A stream on the CPU gets three. It competes with the workers for cores, so batches reach it
+    unevenly, and it would often stand idle.
+    """
+    weighted = (
+        streams_per_turn(stage) * (3 if device == "cpu" else 1)
+        for stage in stages
+        for device in stage.devices
+    )
+    return min(sum(weighted) + 2, limits.BUFFERS)
 
 
 def parse_split(spec: str) -> tuple[list[tuple[str, ...]], tuple[Cut, ...]]:

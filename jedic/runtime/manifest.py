@@ -12,6 +12,7 @@ import numpy as np
 from typing_extensions import Annotated
 
 from jedic import __version__, limits
+from jedic.mapping import streams_per_turn
 from jedic.runtime.plans import Plan
 
 FORMAT = 1
@@ -68,7 +69,7 @@ class Stage(msgspec.Struct, kw_only=True):
 
     def stream_devices(self) -> List[Device]:
         """Return each stream's device. Every device gets the same number, and at least one."""
-        return self.devices * math.ceil(self.streams / len(self.devices))
+        return self.devices * streams_per_turn(self)
 
 
 class SelfTest(msgspec.Struct, kw_only=True):

@@ -12,7 +12,7 @@ from typing import Any, Callable, Iterable, Iterator, Sequence, TypeVar
 from jedic import limits
 from jedic.errors import InputError, JedicError
 from jedic.files import StrPath
-from jedic.mapping import whole_number
+from jedic.mapping import default_buffers, whole_number
 from jedic.runtime.batches import Frame, Row, pad_batch, rows, write_frame
 from jedic.runtime.bundle import Bundle
 from jedic.runtime.driver import Slot, Stalled
@@ -56,9 +56,7 @@ class Pipeline:
         self.bundle.check()
         self._manifest = manifest = self.bundle.manifest
         if buffers is None:
-            # One for each stream to work on, one being filled and one being read.
-            streams = sum(len(stage.stream_devices()) for stage in manifest.stages)
-            buffers = manifest.buffers or min(streams + 2, limits.BUFFERS)
+            buffers = manifest.buffers or default_buffers(manifest.stages)
         buffers = whole_number("buffers", buffers, 1, limits.BUFFERS)
         if not timeout > 0:
             raise InputError(

@@ -12,9 +12,8 @@ from typing import Any, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
-from jedic import limits
 from jedic.ir.nodes import Array
-from jedic.mapping import Assignment, kind_of
+from jedic.mapping import Assignment, default_buffers, kind_of, streams_per_turn
 from jedic.search.measurements import Corrections
 from jedic.search.rates import BOARDS, Constants, processor
 from jedic.search.work import Work
@@ -125,14 +124,3 @@ class Ring:
         interval = np.maximum(period, path / buffers)
         latency = interval * buffers
         return Pace(np.where(latency <= self.max_latency, interval, np.inf), latency, buffers)
-
-
-def streams_per_turn(stage: Assignment) -> int:
-    """Return the streams of each entry in a stage's devices. A DLA core loads a copy for each."""
-    return math.ceil(stage.streams / len(stage.devices))
-
-
-def default_buffers(stages: Sequence[Assignment]) -> int:
-    """As `Pipeline` has it: one for each stream, one being filled and one being read."""
-    streams = sum(streams_per_turn(stage) * len(stage.devices) for stage in stages)
-    return min(streams + 2, limits.BUFFERS)

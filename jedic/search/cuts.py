@@ -12,9 +12,9 @@ from typing import Iterable, NamedTuple, Sequence
 import numpy as np
 
 from jedic.ir.nodes import Array
-from jedic.mapping import Assignment, Mapping, kind_of
+from jedic.mapping import Assignment, Mapping, kind_of, streams_per_turn
 from jedic.search.chain import Chain
-from jedic.search.costs import DEVICES, CostModel, Pace, Ring, StageCost, streams_per_turn
+from jedic.search.costs import DEVICES, CostModel, Pace, Ring, StageCost
 from jedic.search.layouts import Layout, handicap
 
 _GPU_WEIGHTS = (0.0, 0.3, 0.45, 0.55, 0.65, 0.75, 0.87, 1.0)

@@ -24,7 +24,7 @@ from jedic.compiler.source import source_graph
 from jedic.errors import InputError, choose
 from jedic.files import StrPath
 from jedic.ir import Graph
-from jedic.mapping import Mapping, parse_split
+from jedic.mapping import Mapping, default_buffers, parse_split
 from jedic.models import model_name
 from jedic.runtime.board import power_mode
 from jedic.runtime.bundle import Bundle
@@ -32,7 +32,6 @@ from jedic.runtime.draft import Draft
 from jedic.runtime.loading import available_cores
 from jedic.runtime.machine import this_target
 from jedic.runtime.manifest import Candidate, Report
-from jedic.search.costs import default_buffers
 from jedic.search.measurements import (
     Setting,
     Study,

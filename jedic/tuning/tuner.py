@@ -12,8 +12,8 @@ from msgspec.structs import replace as changed
 from jedic import limits
 from jedic.compiler.estimating import Space
 from jedic.errors import JedicError
-from jedic.mapping import Mapping, kind_of
-from jedic.search.costs import CostModel, Ring, default_buffers
+from jedic.mapping import Mapping, default_buffers, kind_of
+from jedic.search.costs import CostModel, Ring
 from jedic.search.cuts import Found, Search
 from jedic.search.layouts import Layout
 from jedic.search.measurements import Setting, StageTime, Study, Trial

@@ -8,13 +8,13 @@ import pytest
 from jedic.compiler.estimating import Space
 from jedic.compiler.options import Options
 from jedic.ir import Graph
-from jedic.mapping import Cut, Mapping
+from jedic.mapping import Cut, Mapping, streams_per_turn
 from jedic.passes.cutting import tag_stages
 from jedic.passes.dla.loadables import loadables
 from jedic.passes.dla.rules import refusal
 from jedic.passes.splitting import split_stages
 from jedic.search import chain as chains
-from jedic.search.costs import CostModel, Ring, streams_per_turn
+from jedic.search.costs import CostModel, Ring
 from jedic.search.cuts import Found, Search
 from jedic.search.estimate import Workload
 from jedic.targets import TARGETS
