@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import subprocess
 import sys
 from typing import Callable, Mapping, NamedTuple, Sequence, TypeVar
@@ -43,7 +44,7 @@ def interleave(contenders: Mapping[str, Callable[[], T]], rounds: int) -> dict[s
 
 def cost_of(*command: StrPath) -> Cost:
     """Run a command, from the start of its interpreter to its exit."""
-    words = [str(word) for word in command]
+    words = [os.fspath(word) for word in command]
     done = subprocess.run(
         [sys.executable, "-S", "-c", _LAUNCHER, *words], capture_output=True, text=True
     )
