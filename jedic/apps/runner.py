@@ -25,7 +25,7 @@ from jedic.apps.statistics import Statistics
 from jedic.apps.writer import Writer
 from jedic.errors import InputError
 from jedic.files import StrPath
-from jedic.runtime.bundle import Bundle
+from jedic.runtime.bundle import MANIFEST, Bundle
 from jedic.runtime.loading import available_cores
 from jedic.runtime.manifest import Manifest
 from jedic.runtime.pipeline import Pipeline
@@ -67,7 +67,8 @@ def run_bundle(
     **running: Any,
 ) -> Statistics:
     """Do what `jedic run` does. Further keywords are those of `run`."""
-    manifest = (bundle.bundle if isinstance(bundle, Pipeline) else Bundle(bundle)).manifest
+    opened_bundle = bundle.bundle if isinstance(bundle, Pipeline) else Bundle(bundle)
+    manifest = opened_bundle.manifest
     seeded = bool(manifest.metadata.get("seeded_weights"))
     source = inputs if isinstance(inputs, Source) else Source(inputs)
     application = open_application(
@@ -85,7 +86,8 @@ def run_bundle(
         writers.append(scorer := open_scorer(annotations, application))
         scorer.check(source.images)
     if results is not None:
-        _refuse_overwriting(Path(results), [*source.given, *source.files, annotations or ""])
+        own = [opened_bundle.path / name for name in (MANIFEST, *manifest.files)]
+        _refuse_overwriting(Path(results), [*own, *source.given, *source.files, annotations or ""])
         writers.append(open_results(Path(results), application, seeded=seeded, scorer=scorer))
     if draw is not None:
         writers.append(Drawing(Path(draw), application, source, seeded=seeded))

@@ -20,7 +20,7 @@ def command(
     verdict = verify(bundle, plugins=plugin or (), backend=backend)
     output.say(f"All {verdict.files} files of {bundle} match their hashes.")
     if not verdict.checks:
-        output.say("It has no self-test (--no-verify), so only the hashes were checked.")
+        output.say("It was compiled without a self-test, so only the hashes were checked.")
         return
     output.table(
         [">stage", "device", "worst output", ">relative error", ">allowed", "result"],

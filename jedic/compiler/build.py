@@ -6,6 +6,7 @@ import copy
 import logging
 from typing import Sequence
 
+from jedic import limits
 from jedic.backends.backend import Backend
 from jedic.backends.registry import find_backend
 from jedic.compiler.build_plans import PlanBuilder
@@ -21,8 +22,6 @@ from jedic.runtime.manifest import Manifest
 from jedic.runtime.programs import Unavailable
 from jedic.runtime.registry import backend_name
 from jedic.targets import find_target
-
-_MOST_WORKSPACE = 2**24  # MiB
 
 _log = logging.getLogger(__name__)
 
@@ -46,7 +45,7 @@ def build(
     if not any(map(plan_kinds, manifest.stages)):
         return given
     if workspace is not None:
-        manifest.workspace = whole_number("--workspace", workspace, 1, _MOST_WORKSPACE)
+        manifest.workspace = whole_number("--workspace", workspace, 1, limits.WORKSPACE_MIB)
     manifest.backend = backend or manifest.backend
     name = backend_name(manifest, backend)
     try:

@@ -25,6 +25,7 @@ from jedic.ir import Graph
 from jedic.ir.nodes import constant, is_op, layer_of, producer
 from jedic.mapping import kind_of
 from jedic.models import load
+from jedic.passes.int8.histograms import LEVELS
 from jedic.passes.lowering import lower
 from jedic.runtime import loadables
 from jedic.runtime.draft import Draft
@@ -239,7 +240,7 @@ class PlanBuilder:
 def _int8_step(graph: Graph, ranges: Mapping[str, float], name: str) -> float | None:
     """Return the scale of an INT8 edge, for `verify` to read it by. A writer always knows it."""
     if name in ranges:
-        return ranges[name] / 127
+        return ranges[name] / LEVELS
     node = producer(graph.tensor(name))
     scale = constant(node, 1) if is_op(node, "QuantizeLinear") else None
     return None if scale is None else float(scale.item())

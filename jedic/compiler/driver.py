@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Callable, Iterator, Sequence
 
 from jedic.apps import open_application
+from jedic.compiler.boundaries import boundary_types
 from jedic.compiler.build import build_plans
 from jedic.compiler.checking import compare_with_source, record_self_test, run_stages
 from jedic.compiler.estimating import add_estimates, resolve_auto
@@ -23,7 +24,7 @@ from jedic.compiler.placing import place_on_dla, start_placement
 from jedic.compiler.planning import choose_target, is_auto
 from jedic.compiler.precision import Precision, check_int8_options
 from jedic.compiler.source import source_graph
-from jedic.compiler.stages import boundary_types, describe_stages, write_stage
+from jedic.compiler.stages import describe_stages, write_stage
 from jedic.compiler.tables import write_table
 from jedic.errors import JedicError, suggest
 from jedic.files import StrPath
@@ -122,9 +123,9 @@ class _Compilation:
         placement = start_placement(self._graph, self._target, options, report)
         if sample and expected and was_quantized and not is_quantized(self._graph):
             expected = self._run_dequantized(sample, expected)
-        check_int8_options(options, placement.stages, has_scales=bool(placement.imported_ranges))
+        check_int8_options(options, placement.stages, has_scales=bool(placement.imported.ranges))
         reader = FrameReader(app, manifest, scratch)
-        precision = Precision(self._graph, placement.imported_ranges, reader, options, report)
+        precision = Precision(self._graph, placement.imported, reader, options, report)
 
         for simplify in SIMPLIFY:
             self._apply(simplify)

@@ -11,6 +11,7 @@ from typing import Collection, Sequence
 from jedic import limits
 from jedic.compiler.options import Options
 from jedic.compiler.placing import start_placement
+from jedic.compiler.planning import choose_dla
 from jedic.compiler.stages import assignment_of
 from jedic.errors import InputError
 from jedic.ir import Graph
@@ -45,10 +46,8 @@ class Space:
         (alone,) = start_placement(self.graph, target, whole, Report()).stages
         for simplify in SIMPLIFY:
             simplify(self.graph)
-        dla = target.dla if "dla0" in target.devices and alone.precision != "fp32" else None
-        if dla is not None and options.max_loadables is not None:
-            room = whole_number("--max-loadables", options.max_loadables, 1, dla.loadables_per_core)
-            dla = replace(dla, loadables_per_core=room)
+        usable = "dla0" in target.devices and alone.precision != "fp32"
+        dla = choose_dla(target.dla, options) if target.dla and usable else None
         self.chain = Chain(self.graph, alone.precision, dla, exact=options.exact)
         streams = None if options.streams is None else alone.streams
         self.layouts = list(layouts(target, self.chain, streams))

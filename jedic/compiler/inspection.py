@@ -9,13 +9,14 @@ from typing import Mapping, Sequence
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from jedic.compiler.boundaries import boundary_types
 from jedic.compiler.estimating import add_estimates, resolve_auto
 from jedic.compiler.options import Options
 from jedic.compiler.outline import batch_size
 from jedic.compiler.placing import place_on_dla, start_placement
 from jedic.compiler.planning import choose_target, is_auto
 from jedic.compiler.source import source_graph
-from jedic.compiler.stages import assignment_of, boundary_types, describe_stages
+from jedic.compiler.stages import assignment_of, describe_stages
 from jedic.errors import choose
 from jedic.files import StrPath
 from jedic.ir import Graph

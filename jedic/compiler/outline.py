@@ -44,7 +44,7 @@ def outline(graph: Graph, target: Target, options: Options) -> Manifest:
     if options.buffers is not None:
         manifest.buffers = whole_number("--buffers", options.buffers, 1, limits.BUFFERS)
     if options.workspace is not None:
-        manifest.workspace = whole_number("--workspace", options.workspace, 1, 2**24)
+        manifest.workspace = whole_number("--workspace", options.workspace, 1, limits.WORKSPACE_MIB)
     return manifest
 
 

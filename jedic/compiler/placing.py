@@ -5,15 +5,18 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple, Sequence
 
+from jedic.compiler.layer_options import tag_layers
 from jedic.compiler.options import Options
-from jedic.compiler.planning import choose_mapping, tag_layers
+from jedic.compiler.planning import choose_dla, choose_mapping
+from jedic.compiler.tables import Table
 from jedic.errors import InputError
 from jedic.ir import Graph
-from jedic.mapping import Assignment, whole_number
+from jedic.mapping import Assignment
 from jedic.passes.cutting import equal_cuts, tag_stages
 from jedic.passes.dla import fit_to_dla
 from jedic.passes.dla.fallback import PINNED
 from jedic.passes.int8.dequantizing import dequantize, is_quantized
+from jedic.passes.layer_norm import expand_layer_norms
 from jedic.runtime.manifest import Move, Report, Rewrite
 from jedic.targets import Target
 from jedic.wording import layer_ranges
@@ -22,7 +25,7 @@ from jedic.wording import layer_ranges
 class Placement(NamedTuple):
     stages: list[Assignment]
     cut_layers: list[int]
-    imported_ranges: dict[str, float]  # those that a Q/DQ model brought
+    imported: Table  # what a Q/DQ model brought
 
 
 def start_placement(graph: Graph, target: Target, options: Options, report: Report) -> Placement:
@@ -34,13 +37,15 @@ def start_placement(graph: Graph, target: Target, options: Options, report: Repo
     report.split, report.cuts = str(mapping), tag_stages(graph, mapping.cuts)
 
     stages = mapping.stages
-    ranges: dict[str, float] = {}
+    imported = Table({})
     # ONNX Runtime runs a quantized model as it is.
     as_it_is = all(stage.on_cpu for stage in stages) and options.calibration is None
     if is_quantized(graph) and as_it_is:
         stages = tuple(replace(stage, precision="fp32") for stage in stages)
     elif is_quantized(graph):
-        ranges, refusal = dequantize(graph)
+        ranges, float_layers, refusal = dequantize(graph)
+        kept_float = float_layers if options.calibration is None else ()
+        imported = Table(ranges, kept_float, "the model's own Q/DQ scales")
         int8 = bool(ranges) or options.calibration is not None
         stages = choose_mapping(options, split, target, int8=int8).stages
         if refusal:
@@ -50,7 +55,9 @@ def start_placement(graph: Graph, target: Target, options: Options, report: Repo
                 f"and {again}. Its results differ from the quantized model's."
             )
     tag_layers(graph, options, stages, target)
-    return Placement(list(stages), [c.layer for c in mapping.cuts if c.layer is not None], ranges)
+    if target.tensorrt is not None and target.tensorrt < (8, 6):
+        expand_layer_norms(graph)
+    return Placement(list(stages), [c.layer for c in mapping.cuts if c.layer is not None], imported)
 
 
 def place_on_dla(
@@ -58,11 +65,7 @@ def place_on_dla(
 ) -> tuple[Graph, list[Assignment]]:
     """Rewrite and fall back, and report both."""
     assert target.dla is not None
-    dla = target.dla
-    if options.max_loadables is not None:
-        room = whole_number("--max-loadables", options.max_loadables, 1, dla.loadables_per_core)
-        dla = replace(dla, loadables_per_core=room)
-    fit = fit_to_dla(graph, stages, dla, exact=options.exact)
+    fit = fit_to_dla(graph, stages, choose_dla(target.dla, options), exact=options.exact)
     unasked = {reason: layers for reason, layers in fit.moves.items() if reason != PINNED}
     if options.strict and unasked:
         raise InputError(

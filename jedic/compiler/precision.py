@@ -17,7 +17,7 @@ from jedic.ir import Graph
 from jedic.ir.nodes import PRECISION, STAGE, Array, layer_of
 from jedic.ir.work import macs
 from jedic.mapping import Assignment
-from jedic.passes.half import FP16_MAX, find_index_arithmetic, find_overflows
+from jedic.passes.overflows import FP16_MAX, find_index_arithmetic, find_overflows
 from jedic.runtime.manifest import Lift, Report
 from jedic.runtime.sessions import CannotLoad
 
@@ -29,19 +29,19 @@ _log = logging.getLogger(__name__)
 class Precision:
     """Reads the calibration inputs at once, so that a bad one fails before any long work.
 
-    `imported` are the ranges that a Q/DQ model brought.
+    `imported` is the table that a Q/DQ model brought.
     """
 
     def __init__(
         self,
         graph: Graph,
-        imported: dict[str, float],
+        imported: Table,
         reader: FrameReader,
         options: Options,
         report: Report,
     ) -> None:
         self._reader, self._options, self._report = reader, options, report
-        self._imported = Table(imported, origin="the model's own Q/DQ scales")
+        self._imported = imported
         self._cached = read_table(options.calibration, graph)
         self._mark: str | None = None
         self._calibration: list[Frame] = []

@@ -36,7 +36,6 @@ _RANKING_MACS = 2e11  # beyond this, layers are ranked by their own noise, not t
 
 _NOISY = "its channels' ranges differ too much for one scale"
 _OVER_BUDGET = "lifted to meet --max-loss"
-_FROM_TABLE = "as the calibration cache says"
 
 
 class Quantizer:
@@ -61,7 +60,7 @@ class Quantizer:
         self, given: Table, calibration: Sequence[Frame], validation: Sequence[Frame]
     ) -> Table:
         """Return the whole network's table. `given` ranges overrule measured ones."""
-        self._fp16_layers = dict.fromkeys(given.fp16_layers, _FROM_TABLE)
+        self._fp16_layers = dict.fromkeys(given.fp16_layers, f"as in {given.origin}")
         if calibration:
             measured = self._calibrate(given.ranges, calibration, validation)
             origin = f"{given.origin} and {measured}" if given.ranges else measured

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, Sequence, cast
+from typing import Any, Sequence, cast
 
 import msgspec
 import numpy as np
@@ -12,12 +12,12 @@ from jedic.errors import InputError
 from jedic.ir import Graph
 from jedic.ir.layers import layer_span
 from jedic.ir.names import all_tensors
-from jedic.ir.nodes import PRECISION, layer_of, producer
+from jedic.ir.nodes import layer_of
 from jedic.ir.work import macs
 from jedic.mapping import Assignment
 from jedic.passes.dla.loadables import loadables
 from jedic.passes.int8.qdq import WEIGHTS_ON_GRID, insert_qdq
-from jedic.passes.int8.scheme import RANGES, DeviceOf, int8_device, is_weighted, quantized_reads
+from jedic.passes.int8.scheme import RANGES, DeviceOf, int8_device, is_weighted
 from jedic.runtime.draft import Draft
 from jedic.runtime.manifest import Stage, TensorSpec
 
@@ -54,7 +54,7 @@ def int8_rules(assignment: Assignment) -> str | None:
     return "dla" if assignment.on_dla else "gpu"
 
 
-def _device_of(assignment: Assignment) -> DeviceOf:
+def device_of_stage(assignment: Assignment) -> DeviceOf:
     return lambda node: int8_rules(assignment)
 
 
@@ -74,7 +74,7 @@ def describe_stages(
 
 
 def _describe(index: int, graph: Graph, assignment: Assignment) -> Stage:
-    device_of = _device_of(assignment)
+    device_of = device_of_stage(assignment)
     computing = [node for node in graph.nodes if layer_of(node) is not None]
     return Stage(
         devices=cast(Any, list(assignment.devices)),
@@ -104,45 +104,6 @@ def write_stage(draft: Draft, stage: Stage, graph: Graph) -> None:
     graph.save(draft.file(stage.onnx))
     if stage.precision == "int8":
         simulated = graph.copy()
-        insert_qdq(simulated, _device_of(assignment_of(stage)))
+        insert_qdq(simulated, device_of_stage(assignment_of(stage)))
         stage.reference = stage.onnx[: -len(".onnx")] + ".int8.onnx"
         simulated.save(draft.file(stage.reference))
-
-
-def boundary_types(
-    graphs: Sequence[Graph],
-    assignments: Sequence[Assignment],
-    model_edges: Sequence[str],
-    *,
-    all_have_ranges: bool = False,
-) -> dict[str, Literal["float16", "int8"]]:
-    """Return the narrowest type in which each tensor between stages loses nothing more."""
-    votes: dict[str, set[str]] = {}
-    from_dla: set[str] = set()  # already INT8 when they are written
-    for graph, assignment in zip(graphs, assignments):
-        device_of, ranges = _device_of(assignment), graph.metadata.get(RANGES, {})
-        in_int8 = {(node.name, t.name) for node, t in quantized_reads(graph, device_of)}
-        for tensor in (*graph.inputs, *graph.outputs):
-            writer = producer(tensor)
-            users = list(tensor.outputs) if writer is None else [writer]
-            if writer is not None and int8_device(writer, device_of) == "dla":
-                from_dla.add(tensor.name)
-            lossless = (
-                writer is not None
-                or tensor.name in from_dla
-                or all((node.name, tensor.name) in in_int8 for node in users)
-            )
-            wide = any(node.attrs.get(PRECISION) == "fp32" for node in users)
-            if wide or assignment.precision == "fp32" or "cpu" in assignment.devices:
-                vote = "float32"
-            elif int8_rules(assignment) and lossless and (all_have_ranges or tensor.name in ranges):
-                vote = "int8"
-            else:
-                vote = "float16"
-            if tensor.dtype == np.float32 and tensor.name not in model_edges:
-                votes.setdefault(tensor.name, set()).add(vote)
-    return {
-        name: "int8" if cast_votes == {"int8"} else "float16"
-        for name, cast_votes in votes.items()
-        if "float32" not in cast_votes
-    }

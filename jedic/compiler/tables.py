@@ -7,8 +7,10 @@ a mark of the model's weights, and the layers that were kept in FP16.
 from __future__ import annotations
 
 import hashlib
+import math
 import os
 import re
+from numbers import Real
 from pathlib import Path
 from typing import Any, Mapping, NamedTuple, Sequence
 
@@ -35,8 +37,8 @@ class Table(NamedTuple):
 def read_table(calibration: Any, graph: Graph) -> Table | None:
     """Return the table if `calibration` is a cache or a dict of ranges, and None for samples."""
     if isinstance(calibration, Mapping):
-        numbers = calibration and all(isinstance(v, (int, float)) for v in calibration.values())
-        return Table(dict(calibration), origin="the given table") if numbers else None
+        numbers = calibration and all(isinstance(v, Real) for v in calibration.values())
+        return _given_table(calibration) if numbers else None
     if not isinstance(calibration, (str, os.PathLike)) or not _is_cache(path := Path(calibration)):
         return None
     entries = read_cache(path)
@@ -48,6 +50,16 @@ def read_table(calibration: Any, graph: Graph) -> Table | None:
         f"the calibration cache {path.name}",
         next((name for name in entries if name.startswith(_MARK)), None),
     )
+
+
+def _given_table(ranges: Mapping[str, float]) -> Table:
+    for name, value in ranges.items():
+        if not 0 <= value < math.inf:
+            raise InputError(
+                f"the range of {name!r} cannot be {value}.",
+                "Give each tensor's largest magnitude, as a finite number.",
+            )
+    return Table({name: float(value) for name, value in ranges.items()}, origin="the given table")
 
 
 def write_table(path: Path, table: Table, tensorrt: Version | None) -> None:

@@ -334,6 +334,10 @@ class Graph:
                 "Add the tensors that skip over the cut to the inputs.",
             )
         part = self.subgraph(nodes, [t for t in starts if t.name in used], ends)
+        for tensor in filter(producer, part.inputs):  # its node is needed for another output
+            writer, unused = tensor.inputs[0], tensor.copy()
+            unused.name = part._taken_names().fresh(tensor.name)
+            writer.outputs = [unused if t is tensor else t for t in writer.outputs]
         if [t.name for t in ends] != [t.name for t in self.outputs]:
             for key in _ABOUT_OUTPUTS:
                 part.metadata.pop(key, None)

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import numpy as np
 import onnx_graphsurgeon as gs
+
+from jedic.ir.nodes import Array
 
 
 class Window(NamedTuple):
@@ -54,3 +57,19 @@ def window_of(node: gs.Node) -> Window:
         elif node.attrs.get("ceil_mode"):
             window.after[axis] = max(window.after[axis], total - window.before[axis])
     return window
+
+
+def cells_counted(pool: gs.Node) -> Array:
+    """Return how many cells an AveragePool divides by, at each place of its result."""
+    window, sizes = window_of(pool), pool.inputs[0].shape[2:]
+    counted = [0] * len(window.pads)
+    if pool.attrs.get("count_include_pad"):
+        is_padded_to_fit = pool.attrs.get("auto_pad", "").startswith("SAME")
+        counted = window.pads if is_padded_to_fit else pool.attrs.get("pads", counted)
+    cells = np.ones((), int)
+    for axis, (size, results) in enumerate(zip(sizes, pool.outputs[0].shape[2:])):
+        starts = np.arange(results) * window.strides[axis] - window.before[axis]
+        taps = starts[:, None] + np.arange(window.kernel[axis]) * window.dilations[axis]
+        inside = (taps >= -counted[axis]) & (taps < size + counted[axis + len(sizes)])
+        cells = np.multiply.outer(cells, inside.sum(axis=1))
+    return cells.clip(min=1)

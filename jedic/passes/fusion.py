@@ -1,4 +1,4 @@
-"""Merge a node into its neighbour. Nothing is merged across a cut or a pin."""
+"""Merge a node into its neighbour. Nothing is merged across a cut, a pin or a precision."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import onnx_graphsurgeon as gs
 from jedic.ir import Graph
 from jedic.ir.nodes import (
     DEVICE,
+    PRECISION,
     STAGE,
     Array,
     attributes,
@@ -50,7 +51,7 @@ def fuse_batch_norms(graph: Graph) -> None:
 
 
 def _scale_outputs(node: gs.Node, weights: Array, scale: Array) -> Array:
-    if not any(weights.strides):
+    if not any(weights.strides) and not weights.flat[0]:
         return weights  # a placeholder that only has a shape
     ones = (1,) * (weights.ndim - 2)
     if node.op == "ConvTranspose":  # (in, out / groups, ...)
@@ -106,4 +107,4 @@ def _fusable_source(graph: Graph, tensor: gs.Tensor, node: gs.Node) -> gs.Node |
     source = producer(tensor)
     if source is None or graph.sole_reader(tensor) is not node:
         return None
-    return source if same_tags(source, node, STAGE, DEVICE) else None
+    return source if same_tags(source, node, STAGE, DEVICE, PRECISION) else None

@@ -1,8 +1,8 @@
-"""FP16: find what would overflow, and write the types into a graph for strong typing."""
+"""Change the float types in a graph: to FP16 for strong typing, or back to FP32."""
 
 from __future__ import annotations
 
-from typing import Collection, Iterable, Mapping, Sequence
+from typing import Collection
 
 import numpy as np
 import onnx
@@ -13,79 +13,17 @@ from jedic.ir.names import all_tensors
 from jedic.ir.nodes import (
     PRECISION,
     STAGE,
-    Array,
     bodies,
-    elements,
     is_op,
     is_standard,
     producer,
     reads,
     walk,
-    writes,
 )
-from jedic.ir.observing import Observer
 from jedic.ir.shapes import ShapeInference, find_schema
-from jedic.ir.work import macs
+from jedic.passes.overflows import FP16_MAX
 
-FP16_MAX = float(np.finfo(np.float16).max)
-_LARGEST_WHOLE_NUMBER = 2048
-_HEADROOM = 2  # a few frames do not show the largest value that will ever come
-_STANDS_FOR_INFINITY = 1e9  # masks and open bounds, which may saturate
 _FP16_SCALES_OPSET = 19
-
-
-def find_overflows(
-    graph: Graph,
-    nodes: Sequence[gs.Node],
-    frames: Iterable[Mapping[str, Array]],
-    plugins: Sequence[str] = (),
-) -> list[tuple[gs.Node, str, float]]:
-    """Return those of `nodes` that touch a tensor too large for FP16, with its name and size."""
-    watched = {t.name for n in nodes for t in (*reads(n), *writes(n)) if t.dtype == np.float32}
-    largest: dict[str, float] = {}
-    observer = None
-    for frame in frames:
-        observer = observer or Observer(graph, watched, plugins)
-        for name, values in observer.run(frame):
-            largest[name] = max(largest.get(name, 0), _magnitude(values) * _HEADROOM)
-    found = []
-    for node in nodes:
-        sizes = {t.name: largest.get(t.name, 0) for t in (*node.inputs, *node.outputs)}
-        constants = (t for t in node.inputs if isinstance(t, gs.Constant) and t.dtype == np.float32)
-        sizes.update({tensor.name: _magnitude(tensor.values) for tensor in constants})
-        name = max(sizes, key=sizes.__getitem__)
-        if sizes[name] > FP16_MAX:
-            found.append((node, name, sizes[name] / (_HEADROOM if name in largest else 1)))
-    return found
-
-
-def find_index_arithmetic(nodes: Sequence[gs.Node]) -> list[gs.Node]:
-    """Return the nodes that hold indices as floats. FP16 has whole numbers only up to 2048."""
-    found = []
-    indices: set[str] = set()
-    for node in nodes:
-        if is_op(node, "ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "TopK"):
-            if not 0 < elements(node.inputs[0]) <= _LARGEST_WHOLE_NUMBER:
-                indices.add(node.outputs[-1].name)
-            continue
-        # What is looked up by an index is no index itself.
-        looks_up = node.op.startswith(("Gather", "Scatter"))
-        if any(t.name in indices for t in node.inputs[: 1 if looks_up else None]) and not macs(
-            node
-        ):
-            indices.update(tensor.name for tensor in writes(node) if tensor.dtype != np.bool_)
-            if any(tensor.dtype == np.float32 for tensor in (*node.inputs, *node.outputs)):
-                found.append(node)
-    return found
-
-
-def _magnitude(values: Array) -> float:
-    """Return the largest magnitude, without those that stand for infinity."""
-    low, high = float(values.min(initial=0)), float(values.max(initial=0))
-    if not (low > -_STANDS_FOR_INFINITY and high < np.finfo(np.float32).max):
-        values = values[(values > -_STANDS_FOR_INFINITY) & (values < np.finfo(np.float32).max)]
-        low, high = float(values.min(initial=0)), float(values.max(initial=0))
-    return max(-low, high)
 
 
 def widen_to_float32(graph: Graph) -> None:

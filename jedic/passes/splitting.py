@@ -44,6 +44,12 @@ def split_stages(graph: Graph, count: int) -> list[Graph]:
         names = {tensor.name for tensor in own}
         outputs = [tensor for tensor in graph.outputs if tensor.name in names]
         outputs += [t for t in own if t.name in crossing and not graph.is_output(t)]
+        if not outputs:
+            raise InputError(
+                f"stage {index} would have nothing to do, as a tensor is dequantized in the stage "
+                "that reads it.",
+                "Leave out one of the cuts around it.",
+            )
         stage = graph.subgraph(nodes, inputs[index], outputs)
         for node in stage.nodes:
             node.attrs.pop(STAGE, None)

@@ -270,3 +270,9 @@ def test_latency_percentiles():
     assert statistics.latency_ms == pytest.approx(
         {"mean": 100.5, "p50": 100, "p99": 198}, rel=0.003
     )
+
+
+def test_results_never_replace_a_file_of_the_bundle(cli, detector, pictures):
+    manifest = jedic.Bundle(detector).path / "manifest.json"
+    assert "overwrite" in cli("run", detector, pictures, "-r", manifest, status=2).err
+    jedic.Bundle(detector).check()

@@ -129,3 +129,16 @@ def test_help_imports_neither_the_compiler_nor_its_libraries():
     ).stdout
     assert "compile" in shown.split()
     assert not {"numpy", "onnx", "onnxruntime", "cv2", "jedic.compiler"} & set(shown.split())
+
+
+def test_ctrl_c_while_the_command_is_still_importing_prints_no_traceback():
+    code = (
+        "import sys, runpy\n"
+        "class Interrupt:\n"
+        "    def find_spec(name, *_):\n"
+        "        if name == 'typer': raise KeyboardInterrupt\n"
+        "sys.meta_path.insert(0, Interrupt)\n"
+        "runpy.run_module('jedic', run_name='__main__')"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (130, "")

@@ -362,6 +362,52 @@ def test_a_symmetric_model_keeps_its_scales(build):
     assert (ops(on_dla), on_dla.metadata[RANGES]["a"]) == (["Conv", "Conv"], pytest.approx(5.08))
 
 
+def test_a_layer_that_the_author_left_in_float_stays_so_and_the_wider_scale_wins(build):
+    body = """w = DequantizeLinear(whole, step)
+        q = QuantizeLinear(x, wide, none) d = DequantizeLinear(q, wide, none) a = Conv(d, w)
+        r = QuantizeLinear(x, step, none) e = DequantizeLinear(r, step, none) b = Conv(e, w)
+        c = Conv(x, floats) y = Sum(a, b, c)"""
+    constants = {"wide": 0.03, "step": 0.01, "none": np.int8(0), "floats": kernel(8, 8, 1, 1)}
+    whole = (noise(8, 8, 1, 1) * 30).astype(np.int8)
+    bundle = build(parse("float[1, 8, 16, 16] x", body, whole=whole, **constants), "gpu")
+
+    (net,) = stage_graphs(bundle)
+    assert [conv.attrs.get(PRECISION) for conv in net.find("Conv")] == [None, None, "fp16"]
+    assert net.metadata[RANGES]["x"] == pytest.approx(3.81)
+
+
+@pytest.mark.parametrize(
+    ("move", "zero"),
+    [("Pad(q, pads, fill)", 0), ("Pad(q, pads)", -20), ("Concat <axis = 2> (q, row)", 0)],
+)
+def test_integers_that_are_added_between_q_and_dq_become_floats(build, move, zero):
+    body = f"q = QuantizeLinear(x, s, z) m = {move} d = DequantizeLinear(m, s, z) y = Neg(d)"
+    fillers = {"fill": np.int8(90), "row": np.full((1, 8, 1, 16), 90, np.int8)}
+    model = parse(
+        "float[1, 8, 16, 16] x", body, s=0.05, z=np.int8(zero), pads=[0, 0, 1, 1] * 2, **fillers
+    )
+    found = run_bundle(build(model, "gpu"), FRAME)["y"]
+    np.testing.assert_allclose(found, run_onnx(model, FRAME)["y"], atol=0.026)
+
+
+def test_a_stage_that_would_only_dequantize_is_refused(build):
+    body = "q = QuantizeLinear(x, s) t = Transpose(q) d = DequantizeLinear(t, s) y = Softmax(d)"
+    with pytest.raises(jedic.InputError, match="stage 1 would have nothing to do"):
+        build(parse("float[1, 8] x", body, s=0.05), "cpu:cpu:cpu@tensor:t,tensor:d")
+
+
+@pytest.mark.parametrize("value", [-1.0, np.float32("nan"), np.inf])
+def test_a_given_range_must_be_a_magnitude(quantize, value):
+    with pytest.raises(jedic.InputError, match="the range of 'x' cannot be"):
+        quantize(PLAIN, calibration={"x": value})
+
+
+def test_a_grouped_transposed_convolution_stays_in_fp16_on_the_gpu(quantize):
+    body = "a = ConvTranspose <group = 8> (x, up) b = Conv(a, w) y = Conv(b, w)"
+    model = parse("float[1, 8, 16, 16] x", body, up=kernel(8, 1, 2, 2), w=kernel(8, 8, 1, 1))
+    assert rounded(simulated(quantize(model))) == {"a"}
+
+
 def test_an_asymmetric_model_is_dequantized_with_its_hidden_relu(build, caplog):
     model = qdq_model(-128)
     bundle = build(model, "gpu")

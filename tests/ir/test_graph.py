@@ -152,3 +152,10 @@ def test_a_long_reversed_chain_sorts():
 def test_a_misspelt_tensor_gets_a_suggestion():
     with pytest.raises(jedic.InputError, match="Did you mean features"):
         graph("float[2] x", "features = Relu(x) y = Neg(features)").tensor("feature")
+
+
+def test_one_output_of_a_split_can_be_given_while_the_other_is_computed():
+    part = graph("float[4] x", "a, b = Split(x) y = Add(a, b)").extract(["x", "a"], ["y"])
+    part.refresh()
+    inputs = {"x": np.float32([1, 2, 3, 4]), "a": np.float32([10, 20])}
+    assert part.run(inputs)["y"].tolist() == [13, 24]

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
+from jedic.ir.nodes import PRECISION
 from jedic.passes import SIMPLIFY
-from tests.graphs import assert_same, feed, kernel, load, noise, ops, parse, run_onnx
+from tests.graphs import assert_same, feed, graph, kernel, load, noise, ops, parse, run_onnx
 
 NORM = "BatchNormalization <epsilon = 0.01> (a, g, b, m, v)"
 CONSTANTS = {
@@ -75,3 +76,18 @@ def test_fusion_leaves_the_weights_of_a_copy_alone():
     net = load(parse("float[1, 4, 6, 6] x", f"a = Conv(x, w) y = {NORM}", **CONSTANTS))
     net.copy().apply(*SIMPLIFY)
     np.testing.assert_array_equal(net.tensor("w").values, CONSTANTS["w"])
+
+
+def test_a_layer_with_a_precision_of_its_own_is_not_fused_into_another():
+    body = "a = Conv(x, w) r = Reshape(k, shape) y = Mul(a, r)"
+    net = graph("float[1, 8, 4, 4] x", body, w=kernel(8, 8, 1, 1), k=noise(8), shape=[8, 1, 1])
+    net.find("Mul")[0].attrs[PRECISION] = "fp32"
+    net.apply(*SIMPLIFY)
+    assert ops(net) == ["Conv", "Mul"]
+
+
+def test_weights_that_are_one_broadcast_value_take_their_scale():
+    net = graph("float[1, 2, 4, 4] x", "a = Conv(x, w) y = Mul(a, k)", w=kernel(2, 2, 1, 1), k=3.0)
+    net.find("Conv")[0].inputs[1].values = np.broadcast_to(np.float32(1), (2, 2, 1, 1))
+    net.apply(*SIMPLIFY)
+    assert (net.run({"x": np.ones((1, 2, 4, 4), np.float32)})["y"] == 6).all()

@@ -8,12 +8,12 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from jedic.ir import Builder, Graph
-from jedic.ir.nodes import Array, attributes, constant, is_op, operand, producer, reads
+from jedic.ir.nodes import Array, attributes, constant, is_op, layer_of, operand, producer, reads
 from jedic.passes.dead_code import remove_identities
 from jedic.passes.folding import fold_constants
 from jedic.passes.int8.histograms import LEVELS
 from jedic.passes.int8.qdq import WEIGHTS_ON_GRID
-from jedic.passes.int8.scheme import MOVES_VALUES
+from jedic.passes.int8.scheme import MOVES_VALUES, is_weighted
 
 
 class _Fused(NamedTuple):
@@ -44,7 +44,8 @@ _QDQ = ("QuantizeLinear", "DequantizeLinear")
 
 class Dequantized(NamedTuple):
     ranges: dict[str, float]  # empty if TensorRT could not use the model's scales
-    refusal: str | None  # why it could not
+    float_layers: list[int]  # those whose weights its author left in float
+    refusal: str | None  # why TensorRT could not use them
 
 
 def is_quantized(graph: Graph) -> bool:
@@ -61,10 +62,13 @@ def dequantize(graph: Graph) -> Dequantized:
             _expand(new, node)
     refusal = "it uses QLinear operators" if fused else _asymmetry(graph)
 
+    float_layers = sorted({layer_of(node) or 0 for node in graph.find(where=is_weighted)})
     _fold_weights(graph)
     quantizers = graph.find("QuantizeLinear", where=lambda node: _is_undone(graph, node.outputs[0]))
     undone = [node for node in graph.find("DequantizeLinear") if _is_made_by(node, quantizers)]
     measured = [(node.outputs[0], np.max(node.inputs[1].values) * LEVELS) for node in quantizers]
+    for node in quantizers:
+        _dequantize_fillers(graph, node)
     for node in undone:
         measured.append((node.outputs[0], np.max(node.inputs[1].values) * LEVELS))
         with graph.replace(node) as new:
@@ -82,7 +86,11 @@ def dequantize(graph: Graph) -> Dequantized:
     owners = [(_before_identities(tensor), float(value)) for tensor, value in measured]
     remove_identities(graph)
     graph.metadata[WEIGHTS_ON_GRID] = refusal is None
-    return Dequantized({} if refusal else {t.name: value for t, value in owners}, refusal)
+    if refusal:
+        return Dequantized({}, [], refusal)
+    # Of two quantizers on one tensor, the wider wins: it clips nothing that either kept.
+    ranges = {tensor.name: value for tensor, value in sorted(owners, key=lambda pair: pair[1])}
+    return Dequantized(ranges, float_layers, None)
 
 
 def _expand(new: Builder, node: gs.Node) -> None:
@@ -153,6 +161,22 @@ def _is_undone(graph: Graph, whole: gs.Tensor) -> bool:
         )
         for reader in whole.outputs
     )
+
+
+def _dequantize_fillers(graph: Graph, quantizer: gs.Node) -> None:
+    """What a Pad or Concat adds to the quantizer's integers must become float with them."""
+    whole, scale = quantizer.outputs[0].dtype, np.max(quantizer.inputs[1].values)
+    movers = list(quantizer.outputs[0].outputs)
+    for mover in movers:
+        if not is_op(mover, "Gather", *MOVES_VALUES):
+            continue
+        movers += [reader for tensor in mover.outputs for reader in tensor.outputs]
+        if is_op(mover, "Pad") and operand(mover, 2) is None:
+            graph.set_input(mover, 2, np.zeros((), whole))
+        for index, tensor in enumerate(mover.inputs):
+            if isinstance(tensor, gs.Constant) and tensor.dtype == whole:
+                steps = tensor.values.astype(np.int64) - np.max(_zero_point(quantizer))
+                graph.set_input(mover, index, np.asarray(steps * scale, scale.dtype))
 
 
 def _is_made_by(node: gs.Node, quantizers: list[gs.Node]) -> bool:

@@ -138,6 +138,8 @@ def choose_scheme(
             lifted[node.name] = "output head"
         elif node.name in mixed:
             lifted[node.name] = "mixes very different ranges"
+        elif device_of(node) == "gpu" and _is_grouped_transpose(node):
+            lifted[node.name] = "TensorRT often fails to build a grouped ConvTranspose in INT8"
         elif node.attrs[LAYER] in fp16_layers:
             lifted[node.name] = fp16_layers[node.attrs[LAYER]]
 
@@ -156,6 +158,10 @@ def choose_scheme(
     used += [tensor for node in on_dla for tensor in (*reads(node), *writes(node))]
     own = {tensor.name: ranges[tensor.name] for tensor in used if ranges.get(tensor.name)}
     return Scheme(_shared(own, on_dla), lifted)
+
+
+def _is_grouped_transpose(node: gs.Node) -> bool:
+    return is_op(node, "ConvTranspose") and node.attrs.get("group", 1) > 1
 
 
 def output_heads(graph: Graph) -> set[str]:

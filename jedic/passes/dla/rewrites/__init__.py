@@ -12,10 +12,21 @@ from typing import Callable, NamedTuple, Optional
 import onnx_graphsurgeon as gs
 
 from jedic.ir import Builder, Graph
-from jedic.ir.nodes import STAGE, TAG_PREFIX, is_op, is_static, layer_of, producer, reads, writes
+from jedic.ir.nodes import (
+    STAGE,
+    TAG_PREFIX,
+    is_float,
+    is_op,
+    is_static,
+    layer_of,
+    producer,
+    reads,
+    writes,
+)
 from jedic.passes.dead_code import remove_identities
 from jedic.passes.dla.rewrites import arithmetic, convolutions, curves, movement, pools
 from jedic.passes.dla.rules import refusal
+from jedic.passes.overflows import FP16_MAX, largest_magnitude
 from jedic.targets import Dla
 
 REWRITTEN = TAG_PREFIX + "rewritten"  # marks new nodes until placement is settled
@@ -98,7 +109,14 @@ def _gains(
     # A result of fewer than four dimensions needs one last Reshape, which the GPU does.
     if len(result.shape) != 4 and len(made) > 1 and is_op(made[-1], "Reshape"):
         made = made[:-1]
-    return any(refusal(n, dla) for n in old) and not any(refusal(n, dla) for n in made)
+    is_legal = not any(refusal(n, dla) for n in made)
+    return any(refusal(n, dla) for n in old) and is_legal and not any(map(_overflows, made))
+
+
+def _overflows(node: gs.Node) -> bool:
+    """The reciprocal of a tiny divisor, say, is infinite in the DLA's FP16."""
+    constants = (t for t in node.inputs if isinstance(t, gs.Constant) and is_float(t))
+    return any(largest_magnitude(tensor.values) > FP16_MAX for tensor in constants)
 
 
 def _pattern(last: gs.Node, still_read: set[str]) -> list[gs.Node]:

@@ -164,7 +164,7 @@ def unequal_shortcut(new: Builder, node: gs.Node, dla: Dla) -> gs.Tensor | None:
     After:   Concat(Add(x[:, :c], y), x[:, c:])
     """
     for x, padded in (node.inputs, node.inputs[::-1]) if is_op(node, "Add") else ():
-        sides = _zero_padding(producer(padded))
+        sides = _zeros_added(producer(padded))
         if sides is None or x.shape != padded.shape or np.count_nonzero(sides) != (sides[1, 1] > 0):
             continue
         y = padded.i()
@@ -175,7 +175,7 @@ def unequal_shortcut(new: Builder, node: gs.Node, dla: Dla) -> gs.Tensor | None:
 
 def zero_padding(new: Builder, node: gs.Node, dla: Dla) -> gs.Tensor | None:
     """A convolution that copies its input can add zero channels, rows and columns."""
-    if (sides := _zero_padding(node)) is None or sides[:, 0].any():
+    if (sides := _zeros_added(node)) is None or sides[:, 0].any():
         return None
     x, before, after = node.inputs[0], sides[0, 2:].tolist(), sides[1, 2:].tolist()
     channels = np.arange(x.shape[1])
@@ -193,7 +193,7 @@ def zero_padding(new: Builder, node: gs.Node, dla: Dla) -> gs.Tensor | None:
     return convolve(new, x, kernel, None, window, len(channels), dla)
 
 
-def _zero_padding(node: gs.Node | None) -> Array | None:
+def _zeros_added(node: gs.Node | None) -> Array | None:
     """Return the zeros before and after each axis, for a Pad or a Concat with zero constants."""
     if node is None or len(reads(node)) != 1 or not is_float(x := reads(node)[0]):
         return None

@@ -8,8 +8,8 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from jedic.ir import Builder
-from jedic.ir.nodes import Array, is_float, is_op
-from jedic.ir.windows import Window, window_of
+from jedic.ir.nodes import is_float, is_op
+from jedic.ir.windows import Window, cells_counted, window_of
 from jedic.passes.affine import scale_and_shift
 from jedic.passes.dla.rewrites.convolutions import convolve
 from jedic.passes.dla.rules import LARGEST_POOL, refusal
@@ -70,25 +70,10 @@ def average(new: Builder, node: gs.Node, dla: Dla) -> gs.Tensor | None:
         mean = convolve(new, x, ones, None, window, x.shape[1], dla)
     if mean.shape != node.outputs[0].shape:
         return None
-    correction = cells / _cells_counted(node, window)
+    correction = cells / cells_counted(node)
     if (correction == 1).all():
         return mean
     return new.op("Mul", mean, np.broadcast_to(correction, (1, *mean.shape[1:])).astype(x.dtype))
-
-
-def _cells_counted(node: gs.Node, window: Window) -> Array:
-    """Return how many cells the original divides by, at each place of its result."""
-    counted = [0] * 4
-    if node.attrs.get("count_include_pad"):
-        counted = window.pads if "auto_pad" in node.attrs else node.attrs.get("pads", counted)
-    counts = []
-    for axis, (size, results) in enumerate(
-        zip(node.inputs[0].shape[2:], node.outputs[0].shape[2:])
-    ):
-        starts = np.arange(results) * window.strides[axis] - window.before[axis]
-        taps = starts[:, None] + np.arange(window.kernel[axis]) * window.dilations[axis]
-        counts.append(((taps >= -counted[axis]) & (taps < size + counted[axis + 2])).sum(axis=1))
-    return np.outer(counts[0], counts[1]).clip(min=1)
 
 
 def _covers_the_map(node: gs.Node, *ops: str) -> bool:
