@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from difflib import get_close_matches
 from typing import Iterable
 
 
@@ -24,6 +23,8 @@ class InputError(JedicError):
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     """Return a hint that names the closest choice, or nothing when none is close."""
+    from difflib import get_close_matches  # every start of jedic imports this module
+
     by_lower_case = {choice.lower(): choice for choice in choices}
     close = get_close_matches(word.lower(), by_lower_case, n=1)
     return f"Did you mean {by_lower_case[close[0]]}?" if close else ""

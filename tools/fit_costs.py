@@ -126,9 +126,12 @@ def main(path: Path) -> None:
 
     print("\n| Network | JEDI: GPU | with DLA | gain | Estimate: GPU | with DLA | gain |")
     print("|---|--:|--:|--:|--:|--:|--:|")
-    for name, published in JEDI.items():
-        pairs = (published, jedi_estimates(name))
-        print(f"| {name} |", *(f"{a:.0f} | {b:.0f} | {b / a - 1:+.0%} |" for a, b in pairs))
+    fitted = {round(1e3 / case.published) for case in cases if case.kind == "application"}
+    for name, (alone, split) in JEDI.items():
+        mark = r"\*" if alone in fitted else ""
+        print(f"| {name} | {alone}{mark} | {split} | {split / alone - 1:+.0%} |", end=" ")
+        alone, split = jedi_estimates(name)
+        print(f"{alone:.0f} | {split:.0f} | {split / alone - 1:+.0%} |")
 
 
 if __name__ == "__main__":

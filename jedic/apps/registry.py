@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import logging
 import runpy
+import shlex
 import sys
 from pathlib import Path
 from typing import Any, Dict, List, Mapping, Sequence
@@ -112,7 +113,7 @@ def open_application(
     if not app and ":" in name:
         raise InputError(
             f"this bundle's application is the Python class {name}, which is not run unasked.",
-            f"If you trust that code, add: --app {name}",
+            f"If you trust that code, add: --app {shlex.quote(name)}",
         )
     # The same class may have moved, as from a laptop to the board.
     same = name.rpartition(":")[2] == stored.name.rpartition(":")[2]

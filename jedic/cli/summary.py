@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from typing import Any, Mapping, Sequence
 
 import msgspec
@@ -183,4 +184,5 @@ def _print_plans(bundle: Bundle) -> None:
             for reformat in plan.reformats:
                 output.say(f"  reformat on the GPU: {reformat}")
     if any(not stage.plans and set(stage.devices) != {"cpu"} for stage in stages):
-        output.say(f"Plans are not built yet. On the target, run: jedic build {bundle.path}")
+        path = shlex.quote(str(bundle.path))
+        output.say(f"Plans are not built yet. On the target, run: jedic build {path}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import re
+import shlex
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Iterable, Iterator, NamedTuple
@@ -124,7 +125,8 @@ def read_configs(path: Path, what: str) -> Group:
     if re.search(r"(?im)^[ \t]*\[[ \t]*net(work)?[ \t]*\]", text):
         raise InputError(
             f"{path} is a darknet cfg, not {what}.",
-            f"Name it as cfg_path in a JEDI file, or compile it directly: jedic compile {path}",
+            "Name it as cfg_path in a JEDI file, or compile it directly: "
+            f"jedic compile {shlex.quote(str(path))}",
         )
     try:
         tokens = libconf.TokenStream.from_file(io.StringIO(text), str(path))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 from pathlib import Path
 
 from jedic import limits
@@ -64,7 +65,8 @@ def load_model(
         raise InputError(f"{path} has its own number of classes.", "Use --classes with zoo:NAME.")
     if path.suffix.lower() == ".weights":
         raise InputError(
-            f"{path} holds only weights.", f"Give the network's cfg, and add: --weights {path}"
+            f"{path} holds only weights.",
+            f"Give the network's cfg, and add: --weights {shlex.quote(spec)}",
         )
     if path.suffix.lower() in (".cfg", ".txt"):
         from jedic.models.darknet import load_darknet

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import re
+import shlex
 from typing import Any, Dict, Mapping, Optional, Sequence, Tuple, Union
 
 import onnx_graphsurgeon as gs
@@ -133,7 +134,8 @@ def _static_shape(
         raise InputError(
             f"input {tensor.name!r} has dynamic axes ({shape_text(declared)}), and plans need "
             "fixed sizes.",
-            f"Pin them, for example: --input-shape {tensor.name}:{shape_text([1, *example])}",
+            "Pin them, for example: --input-shape "
+            + shlex.quote(f"{tensor.name}:{shape_text([1, *example])}"),
         )
     if shape and not _is_fixed(shape[0]):
         _log.info("input %r has a dynamic batch; using 1 (change it with --batch).", tensor.name)

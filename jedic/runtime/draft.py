@@ -6,7 +6,6 @@ import ctypes
 import fcntl
 import glob
 import os
-import secrets
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -36,7 +35,7 @@ class Draft:
         self.previous: Bundle | None = None
         with suppress(InputError):
             self.previous = Bundle(self._place)
-        self.folder = self._sibling(f"{secrets.token_hex(4)}.draft")
+        self.folder = self._sibling(f"{os.urandom(4).hex()}.draft")
 
     def __enter__(self) -> Draft:
         try:

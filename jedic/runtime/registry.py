@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from contextlib import suppress
 from importlib import import_module
 from typing import Any, Mapping
@@ -23,7 +24,7 @@ def backend_name(manifest: Manifest, asked: str | None) -> str:
         if ":" in manifest.backend:
             raise InputError(
                 f"the bundle names the back end {manifest.backend!r}, which is code to import.",
-                f"If you trust it, allow that with: --backend {manifest.backend}",
+                f"If you trust it, allow that with: --backend {shlex.quote(manifest.backend)}",
             )
         return manifest.backend
     if manifest.target.partition("@")[0] == "gpu":

@@ -1,4 +1,5 @@
 import json
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -142,3 +143,11 @@ def test_ctrl_c_while_the_command_is_still_importing_prints_no_traceback():
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (130, "")
+
+
+def test_a_suggested_command_can_be_pasted_whatever_the_names_in_it(cli, tmp_path):
+    out = cli("compile", "zoo:shapes", "--target", "orin", "-o", "my $(net).jedic").out
+    assert shlex.split(out.splitlines()[-1].partition("run: ")[2])[-1] == "my $(net).jedic"
+
+    (tmp_path / "a b.weights").write_bytes(b"0")
+    assert cli("compile", "a b.weights", status=2).err.rstrip().endswith("--weights 'a b.weights'")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
+import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Iterable, Iterator, NamedTuple
@@ -125,7 +126,7 @@ def read_cfg(path: Path) -> list[Section]:
     if re.search(r"(?im)^[ \t]*configs\s*[=:]\s*(#.*\s*)?\{", text):
         raise InputError(
             f"{path} is a JEDI configuration file, not a darknet cfg.",
-            f"Give it with -c instead: jedic run -c {path}",
+            f"Give it with -c instead: jedic run -c {shlex.quote(str(path))}",
         )
     sections: list[Section] = []
     for number, line in _statements(text):
