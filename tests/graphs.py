@@ -62,7 +62,8 @@ def run_onnx(model, inputs, optimize=False):
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
-    session = onnxruntime.InferenceSession(source, options)
+    # In 1.19, that optimizer changes the result of a Pad and an AveragePool.
+    session = onnxruntime.InferenceSession(source, options, disabled_optimizers=["Pad_Fusion"])
     given = {tensor.name: inputs[tensor.name] for tensor in session.get_inputs()}
     return dict(zip((t.name for t in session.get_outputs()), session.run(None, given)))
 

@@ -35,6 +35,7 @@ from jedic.ir.nodes import (
     shape_text,
     writes,
 )
+from jedic.ir.windows import window_of
 
 _SMALL = 1024  # elements; anything that could be a shape, scale or list of axes
 _SIZED_BY_DATA = ("Compress", "If", "NonMaxSuppression", "NonZero", "Range", "Unique")
@@ -58,6 +59,7 @@ class ShapeInference:
             self._visit_if(node)
         elif all(tensor.dtype is not None for tensor in reads(node)):
             self._ask_onnx(node)
+            _drop_windows_in_padding(node)
             unsure = _onnx_may_miscount(node) or not all(map(is_static, writes(node)))
             if unsure and self._has_fixed_sizes(node):
                 self._ask_runtime(node)
@@ -122,7 +124,7 @@ class ShapeInference:
         proto = export_node(node)
         for index, name in enumerate(proto.output):
             proto.output[index] = name or f"unused output {index}"
-        types = {tensor.name: export_type(tensor) for tensor in (*node.inputs, *reads(node))}
+        types = {t.name: export_type(t) for t in (*node.inputs, *reads(node)) if t.name}
         data = {
             tensor.name: onnx.numpy_helper.from_array(value, tensor.name)
             for tensor, value in zip(node.inputs, values)
@@ -185,11 +187,21 @@ def find_schema(op: str, version: int, domain: str = "") -> onnx.defs.OpSchema |
 
 
 def _onnx_may_miscount(node: gs.Node) -> bool:
-    """Before opset 22, ONNX counts a window that starts in the padding. No runtime does."""
-    dilated_and_same = "dilations" in node.attrs and node.attrs.get("auto_pad", "").startswith("S")
-    return is_op(node, "AveragePool", "MaxPool") and bool(
-        node.attrs.get("ceil_mode") or dilated_and_same
-    )
+    is_padded_to_fit = node.attrs.get("auto_pad", "").startswith("SAME")
+    is_unusual = bool("dilations" in node.attrs or node.attrs.get("ceil_mode"))
+    return is_op(node, "AveragePool", "MaxPool") and is_padded_to_fit and is_unusual
+
+
+def _drop_windows_in_padding(node: gs.Node) -> None:
+    """Before opset 22, `ceil_mode` counts a window that starts in the padding. PyTorch does not."""
+    if not is_op(node, "AveragePool", "MaxPool") or not node.attrs.get("ceil_mode"):
+        return
+    if all(map(is_static, (node.inputs[0], *writes(node)))):
+        window = window_of(node)
+        axes = zip(node.inputs[0].shape[2:], window.before, window.strides)
+        starts = [math.ceil((size + before) / stride) for size, before, stride in axes]
+        for tensor in writes(node):
+            tensor.shape = [*tensor.shape[:2], *map(min, tensor.shape[2:], starts)]
 
 
 def _import_type(proto: onnx.TypeProto) -> tuple[Any, Any, str] | None:

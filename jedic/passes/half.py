@@ -16,6 +16,7 @@ from jedic.ir.nodes import (
     bodies,
     is_op,
     is_standard,
+    operand,
     producer,
     reads,
     walk,
@@ -82,6 +83,8 @@ def convert_types(graph: Graph, *, half: bool, half_edges: Collection[str]) -> N
         for index, tensor in enumerate(node.inputs):
             if tensor.name in floats:
                 node.inputs[index] = as_type(tensor, np.float16 if index in slots else np.float32)
+        if is_op(node, "Clip") and node.inputs[0].dtype == np.float16:
+            _close_open_bounds(graph, node)
         for tensor in reads(node) if bodies(node) else ():
             if tensor.name in floats:
                 graph.redirect(tensor, as_type(tensor, np.float32), walk([node]))
@@ -103,6 +106,13 @@ def _converted(graph: Graph, tensor: gs.Tensor, dtype: type) -> gs.Tensor:
         tiny = np.copysign(2.0**-24, tensor.values).astype(dtype)
         values = np.where((values == 0) & (tensor.values != 0), tiny, values)
     return graph.constant(f"{tensor.name}/float16", np.asarray(values))
+
+
+def _close_open_bounds(graph: Graph, clip: gs.Node) -> None:
+    """ONNX Runtime 1.19, which simulates FP16 on JetPack 5, takes a missing bound for 0."""
+    for index, bound in ((1, -FP16_MAX), (2, FP16_MAX)):
+        if operand(clip, index) is None:
+            graph.set_input(clip, index, np.array(bound, np.float16))
 
 
 def _half_inputs(node: gs.Node, opset: int) -> set[int]:

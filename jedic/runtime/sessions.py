@@ -14,6 +14,8 @@ from jedic.errors import JedicError, first_line
 Array = NDArray[Any]
 
 _FATAL_ONLY = 4  # its errors reach the user as exceptions
+# In 1.19, JetPack 5's release, it changes the mean of a Pad and an AveragePool.
+_FAULTY_OPTIMIZERS = ["Pad_Fusion"]
 
 
 class CannotLoad(JedicError):
@@ -51,7 +53,9 @@ class Session:
         try:
             for library in plugins:
                 options.register_custom_ops_library(library)
-            self._session = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
+            self._session = onnxruntime.InferenceSession(
+                source, options, ["CPUExecutionProvider"], disabled_optimizers=_FAULTY_OPTIMIZERS
+            )
         except Exception as error:  # its exceptions share no base class
             raise CannotLoad(f"ONNX Runtime cannot load the graph: {first_line(error)}") from None
         self._options = onnxruntime.RunOptions()

@@ -1,20 +1,40 @@
 """Operators that ONNX, TensorRT or the DLA would get wrong if they were passed on as they are."""
 
+import numpy as np
 import pytest
 
-from tests.graphs import assert_same, kernel, noise, parse, run_bundle, run_onnx, stage_graphs
+from tests.graphs import assert_same, load, noise, parse, run_bundle, run_onnx, stage_graphs
 
 
 @pytest.mark.parametrize("split", ["cpu", "dla:gpu@layer0"])
+@pytest.mark.parametrize("height", [4, 5])
 @pytest.mark.parametrize(
-    ("op", "more"), [("MaxPool", ""), ("AveragePool", ""), ("AveragePool", ", count_include_pad=1")]
+    ("pool", "reduce", "padding"),
+    [
+        ("MaxPool <", np.nanmax, np.nan),
+        ("AveragePool <", np.nanmean, np.nan),
+        ("AveragePool <count_include_pad = 1,", np.nanmean, 0),
+    ],
 )
-def test_a_pool_whose_last_window_would_start_in_the_padding_drops_it(build, split, op, more):
-    window = f"kernel_shape = [2, 3], strides = [2, 2], pads = [1, 1, 1, 1], ceil_mode = 1 {more}"
-    body = f"p = {op} <{window}> (x) y = Conv(p, w)"
-    model = parse("float[1, 8, 5, 6] x", body, w=kernel(8, 8, 1, 1))
-    inputs = {"x": noise(1, 8, 5, 6)}
-    assert_same(run_bundle(build(model, split), inputs), run_onnx(model, inputs))
+def test_a_pool_that_rounds_up_does_so_as_in_pytorch(build, split, height, pool, reduce, padding):
+    """The last column of windows hangs over the padding. Of 5 rows, a fourth would start in it."""
+    window = "kernel_shape = [2, 3], strides = [2, 2], pads = [1, 1, 1, 1], ceil_mode = 1"
+    x, identity = noise(1, 8, height, 6), np.eye(8, dtype=np.float32)[..., None, None]
+    model = parse(f"float{list(x.shape)} x", f"p = {pool} {window}> (x) y = Conv(p, w)", w=identity)
+    padded = np.pad(x[0], [(0, 0), (1, 1), (1, 1)], constant_values=padding)
+    windows = (padded[:, r : r + 2, c : c + 3] for r in (0, 2, 4) for c in (0, 2, 4, 6))
+    expected = np.stack([reduce(each, (1, 2)) for each in windows], 1).reshape(1, 8, 3, 4)
+
+    assert_same(run_bundle(build(model, split), {"x": x}), {"y": expected})
+
+
+def test_zeros_padded_before_a_mean_count_in_it(build):
+    body = "p = Pad(x, pads) y = AveragePool <kernel_shape = [3, 3]> (p)"
+    model = parse("float[1, 1, 1, 1] x", body, pads=[0, 0, 1, 1] * 2)
+    nine = {"x": np.full((1, 1, 1, 1), 9, np.float32)}
+    assert (
+        load(model).run(nine)["y"].item() == run_bundle(build(model, "cpu"), nine)["y"].item() == 1
+    )
 
 
 def test_a_stage_that_is_handed_an_empty_tensor_can_be_opened_again(build):

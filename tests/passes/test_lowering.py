@@ -1,6 +1,7 @@
 import numpy as np
 import onnx
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 import jedic
 from jedic.ir.nodes import PRECISION
@@ -34,6 +35,12 @@ def checked(net, tmp_path):
     return tmp_path / "lowered.onnx"
 
 
+def run_reference(path, inputs):
+    """ONNX Runtime 1.19 quantizes float16 inexactly."""
+    evaluator = ReferenceEvaluator(str(path))
+    return dict(zip(evaluator.output_names, evaluator.run(None, inputs)))
+
+
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
 @pytest.mark.parametrize("seed", [None, *range(8)])
 def test_a_strongly_typed_graph_passes_the_checker_and_computes_the_same(tmp_path, precision, seed):
@@ -49,10 +56,11 @@ def test_a_strongly_typed_graph_passes_the_checker_and_computes_the_same(tmp_pat
     lowered = lower(net, precision, strongly_typed=True, dla=False, io_types={}).graph
 
     assert all(node.outputs[0].dtype == np.float16 for node in lowered.find("Conv"))
-    found = run_onnx(checked(lowered, tmp_path), inputs)
+    run = run_onnx if precision == "fp16" else run_reference
+    found = run(checked(lowered, tmp_path), inputs)
     for name, expected in net.run(inputs).items():
         assert found[name].dtype == np.float32
-        assert relative_error(found[name], expected) < (0.01 if precision == "fp16" else 0.08)
+        assert relative_error(found[name], expected) < (0.01 if precision == "fp16" else 0.04)
 
 
 @pytest.fixture

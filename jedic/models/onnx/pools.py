@@ -1,4 +1,4 @@
-"""Spell out the pools whose size ONNX's shape inference and the runtimes disagree on."""
+"""Spell out the pools on which releases of ONNX and ONNX Runtime disagree."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from jedic.ir.windows import cells_counted, window_of
 
 
 def round_pools_down(graph: Graph) -> None:
-    """Turn `ceil_mode` into padding, where rounding up would start a window in the padding.
+    """Turn `ceil_mode` into padding, so that a pool means what it does in PyTorch and opset 22.
 
-    Runtimes drop that window, but ONNX counts it, and ONNX Runtime plans its memory by that count.
+    There, a window that starts in the padding is dropped, and a mean never counts cells beyond it.
     """
-    for pool in graph.find(where=_drops_a_window):
+    for pool in graph.find(where=_is_disputed):
         window, attrs = window_of(pool), attributes(pool)
         attrs.pop("auto_pad", None)
         with graph.replace(pool) as new:
@@ -27,7 +27,7 @@ def round_pools_down(graph: Graph) -> None:
                     new.op("Mul", mean, correction.astype(mean.dtype))
 
 
-def _drops_a_window(node: gs.Node) -> bool:
+def _is_disputed(node: gs.Node) -> bool:
     if not is_op(node, "AveragePool", "MaxPool") or not node.attrs.get("ceil_mode"):
         return False
     if len(writes(node)) > 1 or not all(map(is_static, (node.inputs[0], node.outputs[0]))):
@@ -37,4 +37,6 @@ def _drops_a_window(node: gs.Node) -> bool:
         return False  # ONNX Runtime takes no such padding
     axes = zip(node.inputs[0].shape[2:], window.before, window.after, window.spans, window.strides)
     rounded_up = [math.ceil((n + a + b - span) / stride) + 1 for n, a, b, span, stride in axes]
-    return rounded_up != list(node.outputs[0].shape[2:])
+    overhangs = window.pads != list(node.attrs.get("pads", [0] * len(window.pads)))
+    counts_overhang = overhangs and bool(node.attrs.get("count_include_pad"))
+    return counts_overhang or rounded_up != list(node.outputs[0].shape[2:])

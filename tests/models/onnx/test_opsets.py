@@ -68,13 +68,13 @@ def test_every_opset_becomes_17_with_the_same_results(tmp_path, opset, body):
     assert_same(run_onnx(tmp_path / "saved.onnx", feed(net)), run_onnx(model, feed(net)))
 
 
-def test_a_pool_that_rounds_up_has_the_size_that_runtimes_give_it(tmp_path):
+def test_a_pool_that_rounds_up_has_no_window_beyond_its_input(tmp_path):
     pool = "MaxPool <kernel_shape = [1, 1], strides = [2, 2], ceil_mode = 1>"
     model = parse("float[1, 1, 4, 4] x", f"a = {pool} (x) y = Flatten(a)")
     options = {"split": "dla:gpu@layer0", "target": "orin", "output": tmp_path / "a.jedic"}
     bundle = jedic.compile(load(model), **options)
     inputs = feed(bundle.manifest)
-    assert_same(run_bundle(bundle, inputs), run_onnx(model, inputs))
+    assert_same(run_bundle(bundle, inputs), {"y": inputs["x"][..., ::2, ::2].reshape(1, 4)})
 
 
 def test_a_type_that_opset_17_lacks_is_not_lowered():
