@@ -28,6 +28,15 @@ def test_a_pool_that_rounds_up_does_so_as_in_pytorch(build, split, height, pool,
     assert_same(run_bundle(build(model, split), {"x": x}), {"y": expected})
 
 
+@pytest.mark.parametrize("counting", [0, 1])
+def test_a_window_far_wider_than_its_input_is_a_global_pool_that_the_dla_takes(build, counting):
+    window = "kernel_shape = [1280, 1280], strides = [1280, 1280], ceil_mode = 1"
+    body = f"y = AveragePool <{window}, count_include_pad = {counting}> (x)"
+    bundle, x = build(parse("float[1, 8, 7, 7] x", body), "dla"), noise(1, 8, 7, 7)
+    assert not bundle.manifest.report.moves
+    assert_same(run_bundle(bundle, {"x": x}), {"y": x.mean((2, 3), keepdims=True)})
+
+
 def test_zeros_padded_before_a_mean_count_in_it(build):
     body = "p = Pad(x, pads) y = AveragePool <kernel_shape = [3, 3]> (p)"
     model = parse("float[1, 1, 1, 1] x", body, pads=[0, 0, 1, 1] * 2)

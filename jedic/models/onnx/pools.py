@@ -16,7 +16,10 @@ def round_pools_down(graph: Graph) -> None:
 
     There, a window that starts in the padding is dropped, and a mean never counts cells beyond it.
     """
-    for pool in graph.find(where=_is_disputed):
+    for pool in graph.find(where=_rounds_up):
+        _trim_lone_windows(pool)
+        if not _is_disputed(pool):
+            continue
         window, attrs = window_of(pool), attributes(pool)
         attrs.pop("auto_pad", None)
         with graph.replace(pool) as new:
@@ -27,16 +30,37 @@ def round_pools_down(graph: Graph) -> None:
                     new.op("Mul", mean, correction.astype(mean.dtype))
 
 
-def _is_disputed(node: gs.Node) -> bool:
-    if not is_op(node, "AveragePool", "MaxPool") or not node.attrs.get("ceil_mode"):
-        return False
-    if len(writes(node)) > 1 or not all(map(is_static, (node.inputs[0], node.outputs[0]))):
-        return False
-    window = window_of(node)
+def _rounds_up(node: gs.Node) -> bool:
+    return (
+        is_op(node, "AveragePool", "MaxPool")
+        and bool(node.attrs.get("ceil_mode"))
+        and not node.attrs.get("auto_pad", "").startswith("SAME")
+        and len(writes(node)) == 1
+        and all(map(is_static, (node.inputs[0], node.outputs[0])))
+    )
+
+
+def _overhangs(pool: gs.Node) -> list[int]:
+    """Return how far the last window reaches beyond the padding, along each axis."""
+    after = window_of(pool).after
+    stated = pool.attrs.get("pads", [0] * 2 * len(after))[len(after) :]
+    return [needed - given for needed, given in zip(after, stated)]
+
+
+def _trim_lone_windows(pool: gs.Node) -> None:
+    """Some models spell a global pool as a huge window: EfficientNet's is 1280 wide."""
+    window = window_of(pool)
+    for axis, overhang in enumerate(_overhangs(pool)):
+        if overhang and pool.outputs[0].shape[2 + axis] == window.dilations[axis] == 1:
+            window.kernel[axis] = window.strides[axis] = window.kernel[axis] - overhang
+    pool.attrs.update(kernel_shape=window.kernel, strides=window.strides)
+
+
+def _is_disputed(pool: gs.Node) -> bool:
+    window = window_of(pool)
     if any(pad >= kernel for pad, kernel in zip(window.after, window.kernel)):
         return False  # ONNX Runtime takes no such padding
-    axes = zip(node.inputs[0].shape[2:], window.before, window.after, window.spans, window.strides)
+    axes = zip(pool.inputs[0].shape[2:], window.before, window.after, window.spans, window.strides)
     rounded_up = [math.ceil((n + a + b - span) / stride) + 1 for n, a, b, span, stride in axes]
-    overhangs = window.pads != list(node.attrs.get("pads", [0] * len(window.pads)))
-    counts_overhang = overhangs and bool(node.attrs.get("count_include_pad"))
-    return counts_overhang or rounded_up != list(node.outputs[0].shape[2:])
+    counts_overhang = any(_overhangs(pool)) and bool(pool.attrs.get("count_include_pad"))
+    return counts_overhang or rounded_up != list(pool.outputs[0].shape[2:])

@@ -12,7 +12,7 @@ from jedic.ir.nodes import is_float, is_op
 from jedic.ir.windows import Window, cells_counted, window_of
 from jedic.passes.affine import scale_and_shift
 from jedic.passes.dla.rewrites.convolutions import convolve
-from jedic.passes.dla.rules import LARGEST_POOL, refusal
+from jedic.passes.dla.rules import LARGEST_KERNEL, LARGEST_POOL, refusal
 from jedic.targets import Dla
 
 
@@ -65,6 +65,8 @@ def average(new: Builder, node: gs.Node, dla: Dla) -> gs.Tensor | None:
         mean = x
         for part in parts:
             mean = _pool(new, mean, "AveragePool", part, part, [0] * 4)
+    elif max(window.kernel) > LARGEST_KERNEL:
+        return None  # before making weights that could take gigabytes
     else:
         ones = np.full((x.shape[1], 1, *window.kernel), 1 / cells, x.dtype)
         mean = convolve(new, x, ones, None, window, x.shape[1], dla)
