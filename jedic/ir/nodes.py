@@ -113,13 +113,19 @@ def is_static(tensor: gs.Tensor) -> bool:
     return (
         tensor.dtype is not None
         and tensor.shape is not None
-        and getattr(tensor, "type", "tensor_type") == "tensor_type"
+        and _is_tensor(tensor)
         and all(isinstance(size, int) and size >= 0 for size in tensor.shape)
     )
 
 
 def is_float(tensor: gs.Tensor) -> bool:
-    return tensor.dtype is not None and tensor.dtype in (np.float32, np.float16)
+    has_type = _is_tensor(tensor) and tensor.dtype is not None
+    return has_type and tensor.dtype in (np.float32, np.float16)
+
+
+def _is_tensor(tensor: gs.Tensor) -> bool:
+    """GraphSurgeon gives a sequence the type of its elements."""
+    return getattr(tensor, "type", "tensor_type") == "tensor_type"
 
 
 def elements(tensor: gs.Tensor) -> int:

@@ -118,7 +118,7 @@ def _close_open_bounds(graph: Graph, clip: gs.Node) -> None:
 def _half_inputs(node: gs.Node, opset: int) -> set[int]:
     """Return which inputs ONNX lets be FP16. A node that is not known stays in FP32."""
     schema = find_schema(node.op, opset) if is_standard(node) and not bodies(node) else None
-    if schema is None or not schema.inputs or node.op.startswith(("BitCast", "Sequence")):
+    if schema is None or not schema.inputs or node.op == "BitCast" or "Sequence" in node.op:
         return set()
     allowed = {c.type_param_str: c.allowed_type_strs for c in schema.type_constraints}
     formal = [schema.inputs[min(i, len(schema.inputs) - 1)] for i in range(len(node.inputs))]

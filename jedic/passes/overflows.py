@@ -11,6 +11,7 @@ from jedic.ir import Graph
 from jedic.ir.nodes import (
     Array,
     elements,
+    is_float,
     is_op,
     reads,
     writes,
@@ -31,7 +32,8 @@ def find_overflows(
     plugins: Sequence[str] = (),
 ) -> list[tuple[gs.Node, str, float]]:
     """Return those of `nodes` that touch a tensor too large for FP16, with its name and size."""
-    watched = {t.name for n in nodes for t in (*reads(n), *writes(n)) if t.dtype == np.float32}
+    touched = (tensor for node in nodes for tensor in (*reads(node), *writes(node)))
+    watched = {t.name for t in touched if is_float(t) and t.dtype == np.float32}
     largest: dict[str, float] = {}
     observer = None
     for frame in frames:

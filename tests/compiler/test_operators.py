@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.graphs import assert_same, load, noise, parse, run_bundle, run_onnx, stage_graphs
+from jedic.passes.lowering import lower
+from tests.graphs import assert_same, kernel, load, noise, parse, run_bundle, run_onnx, stage_graphs
 
 
 @pytest.mark.parametrize("split", ["cpu", "dla:gpu@layer0"])
@@ -65,3 +66,24 @@ def test_layer_norm_is_spelt_out_for_a_tensorrt_that_lacks_it(build, target, kep
 def test_a_divisor_whose_reciprocal_overflows_fp16_is_not_made_a_scale(build):
     model = parse("float[1, 8, 4, 4] x", "a = Mul(x, t) r = Relu(a) y = Div(r, t)", t=1e-5)
     assert not any(net.find("BatchNormalization") for net in stage_graphs(build(model, "dla")))
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_a_sequence_inside_a_stage_stays_as_it_is(build, precision):
+    body = """a = Conv(x, w) s = SplitToSequence <axis = 2> (a, half) b = SequenceAt(s, one)
+        c = ConcatFromSequence <axis = 3> (s) d = Concat <axis = 3> (b, c) y = Conv(d, w)"""
+    model = parse("float[1, 8, 4, 4] x", body, w=kernel(8, 8, 1, 1), half=2, one=1)
+    samples, inputs = noise(5, 8, 4, 4), {"x": noise(1, 8, 4, 4)}
+    bundle = build(model, "gpu", precision=precision, calibration=samples)
+    typed = lower(stage_graphs(bundle)[0], precision, strongly_typed=True, dla=False, io_types={})
+
+    for found in (run_bundle(bundle, inputs), typed.graph.run(inputs)):
+        assert_same(found, run_onnx(model, inputs), 0.2 if precision == "int8" else 0.01)
+
+
+def test_integers_with_an_fp16_scale_are_dequantized_to_fp16(build):
+    model = parse(
+        "uint8[1, 4] x", "y = DequantizeLinear(x, s)", "float16[1, 4] y", 19, s=np.half(2)
+    )
+    found = run_bundle(build(model, "gpu"), {"x": np.uint8([[0, 1, 2, 200]])})
+    assert_same(found, {"y": np.half([[0, 2, 4, 400]])})

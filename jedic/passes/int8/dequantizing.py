@@ -78,7 +78,7 @@ def dequantize(graph: Graph) -> Dequantized:
             new.result(_clamped(new, node))
     for node in graph.find("DequantizeLinear", where=lambda node: _scalar_parameters(node)):
         with graph.replace(node) as new:  # the model is given integers
-            as_float = new.op("Cast", node.inputs[0], to=np.float32)
+            as_float = new.op("Cast", node.inputs[0], to=node.inputs[1].dtype)
             new.op("Mul", new.op("Sub", as_float, float(_zero_point(node))), node.inputs[1])
     graph.refresh()
 
