@@ -6,7 +6,7 @@ import hashlib
 import os
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, Iterator, Union
+from typing import BinaryIO, Iterable, Iterator, Union
 
 from jedic.errors import InputError
 
@@ -43,6 +43,36 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 def write_bytes(path: Path, data: bytes) -> None:
     with replacing(path) as file:
         file.write(data)
+
+
+def refuse_overwriting(output: StrPath | None, inputs: Iterable[StrPath | None]) -> None:
+    if output is None or not Path(output).is_file():
+        return
+    if any(path and Path(path).is_file() and Path(output).samefile(path) for path in inputs):
+        raise InputError(f"writing {output} would overwrite the input.", "Name another file.")
+
+
+@contextmanager
+def utf8_path(path: Path) -> Iterator[str]:
+    """Yield a path to the same file for C++ libraries, whose bindings take only UTF-8."""
+    whole = path.absolute()
+    if _is_utf8(str(whole)):
+        yield str(whole)
+        return
+    import tempfile  # seldom needed, and every start of jedic imports this module
+
+    with tempfile.TemporaryDirectory(prefix="jedic-") as scratch:
+        link = Path(scratch, f"link{whole.suffix}")
+        if _is_utf8(whole.name):  # the folder, so that a model finds its external data
+            link.symlink_to(whole.parent)
+            yield str(link / whole.name)
+        else:
+            link.symlink_to(whole)
+            yield str(link)
+
+
+def _is_utf8(name: str) -> bool:
+    return os.fsencode(name) == name.encode(errors="replace")
 
 
 def sha256(path: Path) -> str:

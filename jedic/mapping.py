@@ -100,6 +100,8 @@ def default_buffers(stages: Iterable[_Streamed]) -> int:
 def parse_split(spec: str) -> tuple[list[tuple[str, ...]], tuple[Cut, ...]]:
     """Return each stage's devices as written, and the cuts."""
     head, at, tail = spec.strip().partition("@")
+    if "," in head:
+        raise InputError(f"the split {spec!r} joins devices with a comma, not a colon.", _FORM)
     stages = [stage.split("+") for stage in head.split(":")]
     if not all(device.strip() for stage in stages for device in stage):
         raise InputError(f"the split {spec!r} has a stage without a device.", _FORM)

@@ -13,6 +13,10 @@ def amount(count: float) -> str:
     return _scaled(count, ("", "k", "M", "G", "T"))
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def size(count: float) -> str:
     """Return a number of bytes to three digits, like "1.38 MB"."""
     return _scaled(count, (" B", " kB", " MB", " GB", " TB"))

@@ -14,12 +14,12 @@ import numpy as np
 
 from jedic.apps.application import Application
 from jedic.apps.images import Image, read_image
-from jedic.apps.listing import VIDEOS, suffix
+from jedic.apps.listing import IMAGES, VIDEOS, suffix
 from jedic.apps.results import Detections, Mask, Picture, Ranking
 from jedic.apps.sources import Frame, Source
 from jedic.apps.writer import Writer
 from jedic.errors import InputError
-from jedic.files import write_bytes
+from jedic.files import utf8_path, write_bytes
 from jedic.runtime.sessions import Array
 
 _FAINTEST = 0.1  # AP wants hundreds of boxes below this score, which would hide the picture
@@ -39,7 +39,8 @@ class Drawing(Writer):
         self._is_video = suffix(path) in VIDEOS
         if not app.takes_images:
             raise InputError("there is nothing to draw for bare tensors.", "Leave --draw out.")
-        if path.exists() and path.is_dir() == self._is_video:
+        is_picture = suffix(path) in IMAGES and not path.exists()
+        if is_picture or (path.exists() and path.is_dir() == self._is_video):
             raise InputError(
                 f"cannot draw into {path}: it is a {'folder' if self._is_video else 'file'}.",
                 "Give a folder, or a video's name such as drawn.mp4.",
@@ -155,7 +156,8 @@ def _save(path: Path, pixels: Array) -> None:
 def _open_video(path: Path, fps: float, size: tuple[int, int]) -> cv2.VideoWriter:
     path.parent.mkdir(parents=True, exist_ok=True)
     codec = int.from_bytes(_CODECS.get(suffix(path), "mp4v").encode(), "little")
-    video = cv2.VideoWriter(str(path.absolute()), codec, fps, size)
+    with utf8_path(path) as name:
+        video = cv2.VideoWriter(name, codec, fps, size)
     if not video.isOpened():
         raise InputError(
             f"cannot write the video {path}.",

@@ -14,6 +14,7 @@ import numpy as np
 
 from jedic import limits
 from jedic.errors import InputError, first_line
+from jedic.files import utf8_path
 from jedic.runtime.sessions import Array
 
 if TYPE_CHECKING:
@@ -128,7 +129,8 @@ def _with_ffmpeg(file: _File) -> Array | None:
     is_deep_colour = file.header.bits > 8 and file.header.channels > 1
     if not is_whole or is_deep_colour or _has_half_range_steps(file.data):
         return None
-    capture = cv2.VideoCapture(str(file.path.absolute()), cv2.CAP_FFMPEG)
+    with utf8_path(file.path) as name:
+        capture = cv2.VideoCapture(name, cv2.CAP_FFMPEG)
     capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 0)  # it can turn a picture, but not mirror it
     read, pixels = capture.read()
     capture.release()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 import threading
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -24,8 +23,8 @@ from jedic.apps.sources import Frame, Source
 from jedic.apps.statistics import Statistics
 from jedic.apps.writer import Writer
 from jedic.errors import InputError
-from jedic.files import StrPath
-from jedic.runtime.bundle import MANIFEST, Bundle
+from jedic.files import StrPath, refuse_overwriting
+from jedic.runtime.bundle import Bundle, files_of
 from jedic.runtime.loading import available_cores
 from jedic.runtime.manifest import Manifest
 from jedic.runtime.pipeline import Pipeline
@@ -64,9 +63,12 @@ def run_bundle(
     backend: str | None = None,
     buffers: int | None = None,
     writers: Sequence[Writer] = (),
-    **running: Any,
+    pre_workers: int | None = None,
+    post_workers: int | None = None,
+    progress: Progress | None = None,
+    stop: threading.Event | None = None,
 ) -> Statistics:
-    """Do what `jedic run` does. Further keywords are those of `run`."""
+    """Do what `jedic run` does. `options` are the application's, such as `threshold`."""
     opened_bundle = bundle.bundle if isinstance(bundle, Pipeline) else Bundle(bundle)
     manifest = opened_bundle.manifest
     seeded = bool(manifest.metadata.get("seeded_weights"))
@@ -86,8 +88,8 @@ def run_bundle(
         writers.append(scorer := open_scorer(annotations, application))
         scorer.check(source.images)
     if results is not None:
-        own = [opened_bundle.path / name for name in (MANIFEST, *manifest.files)]
-        _refuse_overwriting(Path(results), [*own, *source.given, *source.files, annotations or ""])
+        read = [*files_of(opened_bundle), *source.given, *source.files, annotations]
+        refuse_overwriting(results, read)
         writers.append(open_results(Path(results), application, seeded=seeded, scorer=scorer))
     if draw is not None:
         writers.append(Drawing(Path(draw), application, source, seeded=seeded))
@@ -99,7 +101,16 @@ def run_bundle(
         if not isinstance(bundle, Pipeline):
             bundle = Pipeline(bundle, buffers=buffers, plugins=plugins, backend=backend)
             opened.enter_context(bundle)
-        statistics = run(bundle, application, source, writers, **running)
+        statistics = run(
+            bundle,
+            application,
+            source,
+            writers,
+            pre_workers=pre_workers,
+            post_workers=post_workers,
+            progress=progress,
+            stop=stop,
+        )
     statistics.preview = preview
     if scorer and not statistics.interrupted:
         statistics.scores = scorer.scores()
@@ -230,8 +241,3 @@ def _check_source(app: Application, source: Source) -> None:
             app.model.describe(),
             "To run it on images, name an application with --app; see: jedic run --help",
         )
-
-
-def _refuse_overwriting(results: Path, inputs: Iterable[StrPath]) -> None:
-    if results.is_file() and any(map(results.samefile, filter(os.path.isfile, inputs))):
-        raise InputError(f"the results would overwrite the input {results}.", "Name another file.")

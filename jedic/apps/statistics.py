@@ -6,6 +6,8 @@ import math
 from collections import Counter
 from dataclasses import dataclass, field
 
+from jedic.wording import counted
+
 SEEDED = "The weights are seeded, not trained: the results mean nothing."
 
 _BINS_PER_E = 200  # a percentile is right to a quarter of a percent
@@ -50,17 +52,17 @@ class Statistics:
         latency = ", ".join(f"{name} {ms:.1f} ms" for name, ms in self.latency_ms.items())
         where = " (a reference run on the CPU)" if self.is_reference else ""
         speed = f"{self.seconds:.2f} s: {self.fps:.1f} images/s{where}"
-        lines = [*self.preview, f"{_count(self.frames, 'image')} in {speed}"]
+        lines = [*self.preview, f"{counted(self.frames, 'image')} in {speed}"]
         if self.frames:
             lines.append(f"Latency: {latency}")
         if self.detections is not None:
-            lines.append(_count(self.detections, "detection"))
+            lines.append(counted(self.detections, "detection"))
         if self.scores:
             lines.append("  ".join(f"{name} {value:.4f}" for name, value in self.scores.items()))
         if self.dropped:
-            lines.append(f"Dropped {_count(self.dropped, 'frame')} to keep up.")
+            lines.append(f"Dropped {counted(self.dropped, 'frame')} to keep up.")
         if self.skipped:
-            lines.append(f"Skipped {_count(self.skipped, 'unreadable image')}.")
+            lines.append(f"Skipped {counted(self.skipped, 'unreadable image')}.")
         if self.interrupted:
             lines.append("Interrupted: the results so far are saved.")
         return [*lines, SEEDED] if self.seeded else lines
@@ -72,7 +74,3 @@ class Statistics:
             if below >= share * self.frames:
                 return 1e3 * math.exp(index / _BINS_PER_E)
         return 0.0
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 import threading
 from pathlib import Path
@@ -12,6 +13,7 @@ import cv2
 from jedic import limits
 from jedic.apps.images import Image
 from jedic.errors import InputError
+from jedic.files import utf8_path
 
 Item = TypeVar("Item")
 
@@ -20,6 +22,9 @@ _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+]*://.+")
 _SECRETS = re.compile(r"://(?:[^/\s]*@)?([^?\s]*)\S*")  # a password before the host, a token after
 _USUAL_FPS = 30.0
 _PATIENCE = 1.0  # seconds to wait for a device that may have stalled
+_MOST_FRAMES = 0.9  # of those that a file states, which some containers only estimate
+
+_log = logging.getLogger(__name__)
 
 
 def is_live(text: str) -> bool:
@@ -36,7 +41,8 @@ class Video:
         self.name = _SECRETS.sub(r"://\1", str(where))
         hint = "Check that it is a video that this OpenCV can play."
         if isinstance(where, Path):
-            self._capture = cv2.VideoCapture(str(where.absolute()))
+            with utf8_path(where) as name:
+                self._capture = cv2.VideoCapture(name)
         elif camera := _CAMERA.fullmatch(where):
             self.name, hint = f"camera{camera[1]}", "List the cameras with: v4l2-ctl --list-devices"
             self._capture = cv2.VideoCapture(int(camera[1]))
@@ -54,13 +60,21 @@ class Video:
             )
         fps = self._capture.get(cv2.CAP_PROP_FPS)
         self.fps = fps if 0 < fps <= 1000 else _USUAL_FPS
+        self._stated = self._capture.get(cv2.CAP_PROP_FRAME_COUNT) if isinstance(where, Path) else 0
 
     def images(self) -> Generator[Image, None, None]:
+        count = 0
         try:
             while (read := self._capture.read())[0]:
+                count += 1
                 yield Image.of(read[1])
         finally:
             self._capture.release()
+        if 0 < count < _MOST_FRAMES * self._stated:
+            _log.warning(
+                "%s ended after %d of the %d frames that it states. It may be cut short.",
+                self.name, count, self._stated,
+            )  # fmt: skip
 
 
 class Newest(Generic[Item]):

@@ -15,6 +15,7 @@ from jedic.backends.placement import (
 from jedic.backends.progress import build_interruptibly
 from jedic.backends.timing import timing_cache
 from jedic.errors import JedicError
+from jedic.files import utf8_path
 from jedic.mapping import kind_of
 from jedic.runtime.manifest import Manifest
 from jedic.runtime.tensorrt.engines import RtxLoader, TensorRTLoader
@@ -58,8 +59,9 @@ class TensorRT(TensorRTLoader, Backend):
         builder = library.new_builder()
         network = builder.create_network(library.network_flags())
         parser = library.trt.OnnxParser(network, library.log.logger)  # it owns the weights
-        if not parser.parse_from_file(str(job.onnx)):
-            raise _refusal(library, job, parser)
+        with utf8_path(job.onnx) as model:
+            if not parser.parse_from_file(model):
+                raise _refusal(library, job, parser)
         config = builder.create_builder_config()
         _set_resources(library, job, config)
         _set_formats(library, job, network)

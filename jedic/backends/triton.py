@@ -7,6 +7,7 @@ NAME_stage0/1/model.plan      or model.onnx
 
 from __future__ import annotations
 
+import hashlib
 import logging
 import re
 import shutil
@@ -48,7 +49,7 @@ def export_triton(path: StrPath, output: StrPath, *, name: str | None = None) ->
     manifest = bundle.manifest
     if name is not None and name != _folder_name(name):
         raise InputError(f"{name!r} cannot name a model.", "Use letters, digits, '_' and '-'.")
-    name = name or _folder_name(re.sub(r"\.(onnx|cfg)$", "", manifest.model))
+    name = name or _default_name(manifest.model)
     models = [_model(f"{name}_stage{i}", manifest, s) for i, s in enumerate(manifest.stages)]
     ensemble = _ensemble(name, manifest, models)
     earlier = _earlier_export(output, name)
@@ -175,6 +176,15 @@ def _earlier_export(output: Path, name: str) -> list[Path]:
                 "Choose another --name, or another folder with -o.",
             )
     return folders
+
+
+def _default_name(model: str) -> str:
+    """Triton's names are ASCII. A digest keeps apart those that would lose letters."""
+    stem = re.sub(r"\.(onnx|cfg)$", "", model)
+    if stem.isascii():
+        return _folder_name(stem)
+    digest = hashlib.sha256(stem.encode(errors="replace")).hexdigest()[:8]
+    return f"{_folder_name(stem)}-{digest}"
 
 
 def _folder_name(text: str) -> str:

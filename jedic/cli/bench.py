@@ -42,8 +42,10 @@ def command(
 
     from jedic.apps.benchmark import bench, inputs_or_made_up
     from jedic.apps.trace import write_trace
-    from jedic.runtime.bundle import Bundle
+    from jedic.files import refuse_overwriting
+    from jedic.runtime.bundle import Bundle, files_of
 
+    refuse_overwriting(trace, [*files_of(Bundle(bundle)), *(inputs or ())])
     ensure_built(bundle, plugin or (), backend)
     manifest = Bundle(bundle).manifest
     with inputs_or_made_up(inputs or (), manifest, app) as frames:

@@ -47,7 +47,10 @@ def command(
     from jedic.compiler.inspection import inspect_model
     from jedic.compiler.options import Options
     from jedic.compiler.page import write_page
+    from jedic.files import refuse_overwriting
+    from jedic.models import model_files
 
+    refuse_overwriting(html, [*model_files(subject, weights), profile])
     inspection = inspect_model(subject, Options(**given))
     if html is not None:
         write_page(inspection, html)
@@ -59,9 +62,11 @@ def command(
 
 def _inspect_bundle(path: Path, as_json: bool, html: Path | None) -> None:
     from jedic.cli.summary import bundle_json, print_bundle
-    from jedic.runtime.bundle import Bundle
+    from jedic.files import refuse_overwriting
+    from jedic.runtime.bundle import Bundle, files_of
 
     bundle = Bundle(path)
+    refuse_overwriting(html, files_of(bundle))
     if html is not None:  # the only part that needs the compiler
         from jedic.compiler.inspection import inspect_bundle
         from jedic.compiler.page import write_page

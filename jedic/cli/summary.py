@@ -11,7 +11,7 @@ import numpy as np
 from jedic.cli import output
 from jedic.runtime.bundle import Bundle
 from jedic.runtime.manifest import Accuracy, Manifest, Report, Stage, TensorSpec
-from jedic.wording import layer_ranges, size
+from jedic.wording import counted, layer_ranges, size
 
 SEEDED = "The weights are seeded, not trained: good for timing and checks, and for nothing else."
 _BASIS = {True: "measured", False: "estimated"}
@@ -52,7 +52,7 @@ def stages_json(stages: Sequence[Stage], report: Report) -> dict[str, Any]:
 
 def print_bundle(bundle: Bundle, *, with_warnings: bool) -> None:
     manifest = bundle.manifest
-    application = (manifest.metadata.get("application") or {}).get("name", "none")
+    application = (manifest.metadata.get("application") or {}).get("name", "tensors")
     output.say(
         f"{bundle.path}: {manifest.model} for target {manifest.target}, batch {manifest.batch}, "
         f"application {application}"
@@ -85,7 +85,7 @@ def print_stages(stages: Sequence[Stage], boundaries: Mapping[str, str], report:
                 index,
                 "+".join(stage.devices),
                 stage.precision,
-                stage.streams,
+                len(stage.stream_devices()),
                 "{}-{}".format(*stage.layers),
                 f"{stage.macs / total:.1%}",
                 *([f"{stage.estimated_ms or 0:.2f}"] if estimated else []),
@@ -110,7 +110,7 @@ def _crossing(stages: Sequence[Stage], index: int, boundaries: Mapping[str, str]
         return ""
     types = {boundaries.get(name, tensor.dtype) for name, tensor in read.items()}
     count = sum(_bytes(tensor, boundaries.get(name, tensor.dtype)) for name, tensor in read.items())
-    return f"{len(read)} tensor{'s' * (len(read) > 1)}, {size(count)} ({', '.join(sorted(types))})"
+    return f"{counted(len(read), 'tensor')}, {size(count)} ({', '.join(sorted(types))})"
 
 
 def _bytes(tensor: TensorSpec, dtype: str) -> int:

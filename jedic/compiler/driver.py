@@ -27,12 +27,12 @@ from jedic.compiler.source import source_graph
 from jedic.compiler.stages import describe_stages, write_stage
 from jedic.compiler.tables import write_table
 from jedic.errors import JedicError, suggest
-from jedic.files import StrPath
+from jedic.files import StrPath, refuse_overwriting
 from jedic.ir import Graph
 from jedic.ir.evaluate import open_session
 from jedic.ir.nodes import Array
 from jedic.mapping import Assignment
-from jedic.models import model_name
+from jedic.models import model_files, model_name
 from jedic.passes import SIMPLIFY
 from jedic.passes.cpu import channel_block, optimize_for_cpu
 from jedic.passes.half import widen_to_float32
@@ -72,7 +72,9 @@ def compile(model: StrPath | Graph, **options: Any) -> Bundle:
 
 def convert(model: StrPath | Graph, output: StrPath, **options: Any) -> Graph:
     """Save a model as simplified ONNX, and return that graph."""
-    graph = source_graph(model, _settings(options))
+    settings = _settings(options)
+    refuse_overwriting(output, model_files(model, settings.weights))
+    graph = source_graph(model, settings)
     graph.apply(*SIMPLIFY)
     graph.save(output)
     return graph

@@ -14,6 +14,7 @@ from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Sequence
 import numpy as np
 
 from jedic.apps import Application, Image, UnreadableImage, list_files, read_tensors
+from jedic.apps.listing import TENSORS, VIDEOS, suffix
 from jedic.errors import InputError, listed
 from jedic.ir.nodes import Array
 from jedic.runtime.batches import rows
@@ -105,9 +106,14 @@ class FrameReader:
                 yield from self._save_arrays(option, item)
                 continue
             for path in list_files([Path(item)]):
-                if path.suffix.lower() in (".npy", ".npz"):
+                if suffix(path) in TENSORS:
                     for arrays in read_tensors(path, self._inputs, self.batch):
                         yield self._save(arrays.values()), False
+                elif suffix(path) in VIDEOS:
+                    raise InputError(
+                        f"{option} takes images or arrays, and {path} is a video.",
+                        "Save some of its frames, as in: ffmpeg -i VIDEO -r 1 frames/%d.jpg",
+                    )
                 else:
                     self._require_images(option)
                     yield path, True

@@ -28,6 +28,7 @@ from jedic.passes.int8.scheme import (
 )
 from jedic.passes.int8.sensitivity import rank_layers
 from jedic.runtime.manifest import Accuracy, Lift, Report
+from jedic.wording import counted
 
 _HOLD_OUT_EVERY = 5
 _MOST_HELD_OUT = 100  # more would only make the gate's memory grow with the folder
@@ -94,7 +95,8 @@ class Quantizer:
                 f"all-zero activations in {listed(dead)} have no range, so the layers that read "
                 "them stay in FP16. Check the weights and the calibration samples."
             )
-        return f"{len(frames)} samples ({method}{', cached' if calibrator.was_cached else ''})"
+        cached = ", cached" if calibrator.was_cached else ""
+        return f"{counted(len(frames), 'sample')} ({method}{cached})"
 
     def _refuse_all_zeros(self) -> None:
         names = [t.name for t in self._graph.inputs if t.name in self._ranges] or [*self._ranges]

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Iterable, NamedTuple, Sequence
 
 from jedic.errors import InputError
+from jedic.files import utf8_path
 from jedic.ir import Graph
 from jedic.ir.nodes import layer_of, producer, writes
 from jedic.jedi.config import Settings
@@ -134,8 +135,8 @@ def _parse(library: Library, model: Path) -> list[list[str]]:
     builder = library.new_builder()
     network = builder.create_network(library.network_flags())
     parser = library.trt.OnnxParser(network, library.log.logger)
-    with library.log.listening():
-        if not parser.parse_from_file(str(model)):
+    with library.log.listening(), utf8_path(model) as name:
+        if not parser.parse_from_file(name):
             reason = parser.get_error(0).desc().strip() if parser.num_errors else "no reason given"
             raise InputError(
                 f"{library.title} cannot parse {model}, to count its layers: {reason}",

@@ -15,6 +15,10 @@ from jedic.models.input_shapes import ShapeOption, only_shape, parse_shapes
 from jedic.text import require_file
 
 _ZOO = "zoo:"
+_OTHER_FORMATS = (
+    ".caffemodel", ".ckpt", ".engine", ".h5", ".keras", ".plan", ".pt", ".pth", ".safetensors",
+    ".tflite", ".trt",
+)  # fmt: skip
 
 
 def load(
@@ -60,14 +64,10 @@ def load_model(
         )
 
     path = Path(spec)
+    _refuse_usual_slips(spec)
     require_file(path, "a model: x.onnx, x.cfg or zoo:NAME")
     if classes is not None:
         raise InputError(f"{path} has its own number of classes.", "Use --classes with zoo:NAME.")
-    if path.suffix.lower() == ".weights":
-        raise InputError(
-            f"{path} holds only weights.",
-            f"Give the network's cfg, and add: --weights {shlex.quote(spec)}",
-        )
     if path.suffix.lower() in (".cfg", ".txt"):
         from jedic.models.darknet import load_darknet
 
@@ -79,6 +79,33 @@ def load_model(
     from jedic.models.onnx import load_onnx
 
     return load_onnx(path, shapes, batch)
+
+
+def _refuse_usual_slips(spec: str) -> None:
+    path = Path(spec)
+    if path.suffix.lower() == ".weights":
+        raise InputError(
+            f"{path} holds only weights.",
+            f"Give the network's cfg, and add: --weights {shlex.quote(spec)}",
+        )
+    if path.suffix.lower() in _OTHER_FORMATS:
+        raise InputError(
+            f"{path} is not a model that jedic reads: x.onnx, x.cfg or zoo:NAME.",
+            "Export the model to ONNX from the framework that trained it.",
+        )
+    if not path.exists():
+        from jedic.models.zoo.catalog import MODELS
+
+        if spec.lower() in MODELS:
+            raise InputError(f"{path} does not exist.", f"Did you mean {_ZOO}{spec.lower()}?")
+
+
+def model_files(model: StrPath | Graph, weights: StrPath | None) -> list[StrPath]:
+    """Return the files that a model may be read from."""
+    if isinstance(model, Graph):
+        return []
+    stem, _ = os.path.splitext(model)  # noqa: PTH122  # Path refuses some names, such as "."
+    return [model, weights or f"{stem}.weights", f"{os.fspath(model)}.data"]
 
 
 def model_name(model: StrPath | Graph) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,10 @@ MANIFEST = "manifest.json"
 _REPAIR = "Copy the bundle again, or make a new one with: jedic compile MODEL"
 
 
+def files_of(bundle: Bundle) -> list[Path]:
+    return [bundle.path / name for name in (MANIFEST, *bundle.manifest.files)]
+
+
 class Bundle:
     """A compiled model: a folder of stage graphs, plans and a self-test.
 
@@ -28,6 +33,10 @@ class Bundle:
     """
 
     def __init__(self, path: StrPath) -> None:
+        if not isinstance(path, (str, os.PathLike)):
+            raise InputError(
+                f"a {type(path).__name__} is not a bundle.", "Make one with: jedic.compile(model)"
+            )
         self.path = Path(path)
         self.manifest = self._read_manifest()
 
@@ -82,7 +91,7 @@ class Bundle:
             neighbours = [path.name for path in self.path.parent.glob("*.jedic")]
             raise InputError(
                 f"the bundle {self.path} does not exist.",
-                suggest(self.path.name, neighbours),
+                suggest(f"{self.path.stem}.jedic", neighbours),
                 "Make one with: jedic compile MODEL",
             )
         if not (self.path / MANIFEST).is_file():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Mapping, MutableMapping, Sequence
 
@@ -10,9 +11,11 @@ import onnxruntime
 from numpy.typing import NDArray
 
 from jedic.errors import JedicError, first_line
+from jedic.files import utf8_path
 
 Array = NDArray[Any]
 
+_PROVIDERS = ["CPUExecutionProvider"]
 _FATAL_ONLY = 4  # its errors reach the user as exceptions
 # In 1.19, JetPack 5's release, it changes the mean of a Pad and an AveragePool.
 _FAULTY_OPTIMIZERS = ["Pad_Fusion"]
@@ -49,13 +52,13 @@ class Session:
         options.enable_cpu_mem_arena = keep_memory
         if not optimize:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        source = model if isinstance(model, bytes) else str(model)
         try:
             for library in plugins:
                 options.register_custom_ops_library(library)
-            self._session = onnxruntime.InferenceSession(
-                source, options, ["CPUExecutionProvider"], disabled_optimizers=_FAULTY_OPTIMIZERS
-            )
+            with nullcontext(model) if isinstance(model, bytes) else utf8_path(model) as source:
+                self._session = onnxruntime.InferenceSession(
+                    source, options, _PROVIDERS, disabled_optimizers=_FAULTY_OPTIMIZERS
+                )
         except Exception as error:  # its exceptions share no base class
             raise CannotLoad(f"ONNX Runtime cannot load the graph: {first_line(error)}") from None
         self._options = onnxruntime.RunOptions()

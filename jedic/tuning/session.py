@@ -95,7 +95,11 @@ def tune(
         study = _open_study(profile, space, target, _conditions(options, inputs), fresh=fresh)
         machine = Machine(graph, options, inputs, folder, 60 * budget)
         tuner = Tuner(space, target, study, machine, goal, freedom, lambda: _save(profile, study))
-        best = tuner.typical(tuner.tune(default))
+        try:
+            best = tuner.typical(tuner.tune(default))
+        except KeyboardInterrupt:
+            _log.info("interrupted. The same command goes on from what has been measured.")
+            raise
         _save(profile, study)
         _check(best, goal, profile, out_of_time=tuner.out_of_time)
         winner = machine.finish(best.setting, profile)

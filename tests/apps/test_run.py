@@ -170,6 +170,7 @@ def test_every_output_of_seeded_weights_says_so(cli):
         (["--pre-workers", 0], "pre_workers cannot be 0"),
         (["--draw", "set"], "overwrite the input"),
         (["--draw", "kept.json"], "it is a file"),
+        (["--draw", "new.jpg"], "Give a folder"),
         (["--annotations", "kept.json"], "COCO annotations"),
         (["--annotations", "set/annotations.json", "-r", "set/annotations.json"], "overwrite"),
         (["-r", "set"], "it is a folder"),
@@ -276,3 +277,28 @@ def test_results_never_replace_a_file_of_the_bundle(cli, detector, pictures):
     manifest = jedic.Bundle(detector).path / "manifest.json"
     assert "overwrite" in cli("run", detector, pictures, "-r", manifest, status=2).err
     jedic.Bundle(detector).check()
+
+
+def write_clip(path, frames):
+    video = cv2.VideoWriter(str(path), int.from_bytes(b"MJPG", "little"), 10, (64, 48))
+    for seed in range(frames):
+        video.write(np.random.RandomState(seed).randint(0, 256, (48, 64, 3), np.uint8))
+    video.release()
+    return Path(path)
+
+
+def test_a_video_that_is_cut_short_gets_a_warning(cli, detector):
+    clip = write_clip("clip.avi", 40)
+    assert "cut short" not in cli("run", detector, clip).err
+    clip.write_bytes(clip.read_bytes()[: clip.stat().st_size // 2])
+    assert "of the 40 frames that it states" in cli("run", detector, clip).err
+
+
+def test_paths_that_are_not_utf8_serve_for_bundles_and_videos(cli):
+    folder, name = Path(os.fsdecode(b"caf\xe9")), os.fsdecode(b"\xe9t\xe9.avi")
+    cli("compile", "zoo:shapes", "-o", folder / "x.jedic")
+    clip = write_clip("clip.avi", 3).rename(folder / name)
+
+    cli("run", folder / "x.jedic", clip, "--draw", name)
+
+    assert "3 images" in cli("run", folder / "x.jedic", name).out

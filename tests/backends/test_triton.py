@@ -103,6 +103,14 @@ def test_names_from_the_model_stay_text(compiled, model, read, tmp_path):
     assert list(serve(read, tmp_path / "repository", name, {"x": frames(1)[0]})) == [odd]
 
 
+def test_names_in_other_alphabets_stay_apart(compiled, model, tmp_path):
+    names = set()
+    for stem in ("模型 1", "конв 1"):
+        onnx.save(onnx.load(model), source := tmp_path / f"{stem}.onnx")
+        names.add(export_triton(compiled("cpu", source, target="cpu"), tmp_path / "repository"))
+    assert len(names) == 2
+
+
 def test_only_an_earlier_export_is_replaced(compiled, tmp_path):
     (repository := tmp_path / "repository" / "net_other").mkdir(parents=True)
     repository = repository.parent

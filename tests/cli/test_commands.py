@@ -1,5 +1,7 @@
 import json
+import re
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -151,3 +153,48 @@ def test_a_suggested_command_can_be_pasted_whatever_the_names_in_it(cli, tmp_pat
 
     (tmp_path / "a b.weights").write_bytes(b"0")
     assert cli("compile", "a b.weights", status=2).err.rstrip().endswith("--weights 'a b.weights'")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "convert net.cfg -o net.cfg",
+        "convert net.cfg -o ./net.weights",
+        "inspect net.cfg --html net.cfg",
+        "inspect net.jedic --html net.jedic/manifest.json",
+        "bench net.jedic x.npy --trace x.npy",
+    ],
+)
+def test_no_output_replaces_an_input(cli, command):
+    for suffix in (".cfg", ".weights"):
+        shutil.copy(
+            Path(jedic.__path__[0], "models/zoo/shapes").with_suffix(suffix), f"net{suffix}"
+        )
+    cli("compile", "net.cfg", "--no-verify")
+    Path("x.npy").write_bytes(b"frames")
+    victim = Path(command.split()[-1])
+    before = victim.read_bytes()
+
+    assert "would overwrite the input" in cli(*command.split(), status=2).err
+    assert victim.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("command", "hint"),
+    [
+        ("compile best.pt", "Export the model to ONNX"),
+        ("compile yolov4", "Did you mean zoo:yolov4?"),
+        ("compile zoo:shapes --split dla,gpu", "with a comma, not a colon"),
+        ("verify a", "Did you mean a.jedic?"),
+        ("compile zoo:shapes --precision int8 --calibration clip.mp4", "is a video"),
+    ],
+)
+def test_a_usual_slip_gets_the_right_hint(cli, command, hint):
+    Path("a.jedic").mkdir()
+    Path("clip.mp4").write_bytes(b"frames")
+    assert hint in cli(*command.split(), status=2).err
+
+
+def test_a_duplicated_stage_shows_the_streams_that_it_gets(cli, model):
+    out = cli("compile", model, "--split", "dla0+dla1:gpu@layer0", "--streams", 3).out
+    assert re.findall(r" fp16 +(\d)", out) == ["4", "3"]
