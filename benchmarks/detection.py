@@ -9,7 +9,7 @@ from typing import NamedTuple, Sequence
 
 import jedic
 from benchmarks import detection_peers as peers
-from benchmarks.handwritten import Yolo
+from benchmarks.peer_processing import Yolo
 from benchmarks.reporting import heading, judge, ratios
 from benchmarks.settings import Settings
 from benchmarks.throughput import Contender, compare, jedic_network_alone, jedic_run

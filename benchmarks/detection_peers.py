@@ -12,7 +12,7 @@ from typing import Any, Callable, Sequence
 import cv2
 import onnxruntime
 
-from benchmarks.handwritten import Yolo
+from benchmarks.peer_processing import Yolo
 from benchmarks.workload import Network
 from jedic.runtime.loading import available_cores
 

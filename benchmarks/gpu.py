@@ -12,7 +12,7 @@ import torch
 
 import jedic
 from benchmarks import gpu_peers as peers
-from benchmarks.handwritten import Yolo
+from benchmarks.peer_processing import Yolo
 from benchmarks.reporting import heading, judge, line, ratios
 from benchmarks.settings import Settings
 from benchmarks.throughput import compare, jedic_network_alone, jedic_run

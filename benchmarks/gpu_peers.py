@@ -10,7 +10,7 @@ import cv2
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from benchmarks.handwritten import Yolo
+from benchmarks.peer_processing import Yolo
 from benchmarks.throughput import Contender
 from examples.torch_backend.network import Network
 from jedic.runtime.loading import available_cores

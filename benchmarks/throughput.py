@@ -9,8 +9,8 @@ from time import perf_counter, process_time
 from typing import Callable, Mapping, NamedTuple, Optional, Sequence
 
 import jedic
-from benchmarks.handwritten import Yolo
 from benchmarks.measuring import interleave
+from benchmarks.peer_processing import Yolo
 from benchmarks.reporting import figure, line
 from benchmarks.workload import Network
 from jedic.apps import run_bundle

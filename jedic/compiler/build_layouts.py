@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Collection
 
 from jedic.backends.backend import Backend
-from jedic.errors import InputError
 from jedic.mapping import kind_of
 from jedic.runtime.manifest import Manifest, Stage
 from jedic.runtime.plans import Layout, padded_bytes
@@ -33,10 +32,8 @@ def choose_layouts(
 
 def choose_sram(manifest: Manifest, stage: Stage) -> int:
     """Return KiB. A loadable takes all that it is granted, so those that share a core get half."""
-    if (size := stage.dla_sram) is not None:
-        if size < 4 or size & (size - 1):
-            raise InputError(f"--dla-sram cannot be {size}.", "Give a power of two, from 4 (KiB).")
-        return size
+    if stage.dla_sram is not None:
+        return stage.dla_sram
     cores = {device for device in stage.devices if kind_of(device) == "dla"}
     sharing = [other for other in manifest.stages if cores.intersection(other.devices)]
     return 1024 if sum(max(other.loadables, 1) for other in sharing) == 1 else 512

@@ -1,4 +1,4 @@
-"""The pre- and post-processing that all peers share: OpenCV and NumPy, written with care."""
+"""The pre- and post-processing that all peers share, in OpenCV and NumPy."""
 
 from __future__ import annotations
 
