@@ -16,8 +16,7 @@ StrPath = Union[str, "os.PathLike[str]"]
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Open a file that takes the place of `path` once it has been written whole."""
-    if path.is_dir():
-        raise InputError(f"cannot write {path}: it is a folder.", "Give the name of a file.")
+    refuse_folder(path)
     if path.exists() and not path.is_file():  # a device or a pipe, such as /dev/stdout
         with path.open("wb") as stream:
             yield stream
@@ -28,9 +27,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         path.parent.mkdir(parents=True, exist_ok=True)
         file = partial.open("xb")
     except OSError as error:
-        raise InputError(
-            f"cannot write {path}: {error.strerror}.", "Choose a folder that you can write to."
-        ) from None
+        raise cannot_write(path, error) from None
     try:
         with file:
             yield file
@@ -43,6 +40,17 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 def write_bytes(path: Path, data: bytes) -> None:
     with replacing(path) as file:
         file.write(data)
+
+
+def cannot_write(path: Path, error: OSError) -> InputError:
+    return InputError(
+        f"cannot write {path}: {error.strerror}.", "Choose a folder that you can write to."
+    )
+
+
+def refuse_folder(path: Path) -> None:
+    if path.is_dir():
+        raise InputError(f"cannot write {path}: it is a folder.", "Give the name of a file.")
 
 
 def refuse_overwriting(output: StrPath | None, inputs: Iterable[StrPath | None]) -> None:

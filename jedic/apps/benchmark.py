@@ -222,7 +222,7 @@ def inputs_or_made_up(
         yield inputs
         return
     random = np.random.default_rng(0)
-    name = app or (manifest.metadata.get("application") or {}).get("name", "tensors")
+    name = app or manifest.application_name
     with tempfile.TemporaryDirectory(prefix="jedic-") as folder:
         if name != "tensors":
             for number in range(_PICTURES):

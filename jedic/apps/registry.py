@@ -23,6 +23,7 @@ from jedic.apps.names import coco_names, exported_names, read_names
 from jedic.apps.tensors import BareTensors
 from jedic.errors import InputError, choose, first_line, suggest
 from jedic.files import StrPath
+from jedic.runtime.entry_points import installed
 from jedic.runtime.manifest import TensorSpec
 from jedic.text import require_file
 
@@ -175,7 +176,7 @@ def _canonical(name: str) -> str:
     if ":" in name:
         return name
     if name.lower() not in (*BUILT_IN, *_ALIASES):
-        return choose("application", name, [*BUILT_IN, *_installed()])
+        return choose("application", name, [*BUILT_IN, *installed(ENTRY_POINTS)])
     return _ALIASES.get(name.lower(), name.lower())
 
 
@@ -183,7 +184,7 @@ def _find(name: str) -> type[Application]:
     name = _canonical(name)
     if name in BUILT_IN:
         return BUILT_IN[name]
-    where, _, attribute = (name if ":" in name else _installed()[name]).rpartition(":")
+    where, _, attribute = (name if ":" in name else installed(ENTRY_POINTS)[name]).rpartition(":")
     members = _load(where.strip())
     kind = members.get(attribute.strip())
     if not (isinstance(kind, type) and issubclass(kind, Application)):
@@ -211,11 +212,3 @@ def _load(where: str) -> Mapping[str, Any]:
         ) from error
     finally:
         sys.path.remove(str(Path.cwd()))
-
-
-def _installed() -> dict[str, str]:
-    """Return the `module:Class` of each application that an installed package offers."""
-    from importlib.metadata import distributions
-
-    points = (point for package in distributions() for point in package.entry_points)
-    return {point.name: point.value for point in points if point.group == ENTRY_POINTS}

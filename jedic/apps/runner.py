@@ -71,7 +71,6 @@ def run_bundle(
     """Do what `jedic run` does. `options` are the application's, such as `threshold`."""
     opened_bundle = bundle.bundle if isinstance(bundle, Pipeline) else Bundle(bundle)
     manifest = opened_bundle.manifest
-    seeded = bool(manifest.metadata.get("seeded_weights"))
     source = inputs if isinstance(inputs, Source) else Source(inputs)
     application = open_application(
         manifest.metadata.get("application"),
@@ -90,9 +89,11 @@ def run_bundle(
     if results is not None:
         read = [*files_of(opened_bundle), *source.given, *source.files, annotations]
         refuse_overwriting(results, read)
-        writers.append(open_results(Path(results), application, seeded=seeded, scorer=scorer))
+        writers.append(
+            open_results(Path(results), application, seeded=manifest.seeded, scorer=scorer)
+        )
     if draw is not None:
-        writers.append(Drawing(Path(draw), application, source, seeded=seeded))
+        writers.append(Drawing(Path(draw), application, source, seeded=manifest.seeded))
     preview: list[str] = []
     if results is None and annotations is None:
         writers.append(Preview(application, preview))
@@ -130,8 +131,7 @@ def run(
 ) -> Statistics:
     """Run until the source ends, `stop` is set or Ctrl-C is pressed. Then close the writers."""
     manifest = pipeline.bundle.manifest
-    seeded = bool(manifest.metadata.get("seeded_weights"))
-    statistics = Statistics(seeded=seeded, is_reference=pipeline.is_reference)
+    statistics = Statistics(seeded=manifest.seeded, is_reference=pipeline.is_reference)
 
     def pre(frame: Frame, inputs: Tensors) -> _Started | UnreadableImage:
         time = perf_counter()

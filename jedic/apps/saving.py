@@ -21,7 +21,7 @@ from jedic.apps.results import Detections, Mask, Picture, Ranking
 from jedic.apps.sources import Frame
 from jedic.apps.writer import Writer
 from jedic.errors import InputError, JedicError
-from jedic.files import replacing
+from jedic.files import cannot_write, refuse_folder, replacing
 from jedic.runtime.sessions import Array
 
 _SEEDED = {"seeded_weights": True}
@@ -35,8 +35,7 @@ def open_results(
     path: Path, app: Application, *, seeded: bool = False, scorer: Writer | None = None
 ) -> Writer:
     """Return the writer that the file's suffix asks for. A COCO scorer lends it its ids."""
-    if path.is_dir():
-        raise InputError(f"cannot write {path}: it is a folder.", "Give the name of a file.")
+    refuse_folder(path)
     if suffix(path) in TENSORS:
         return NumpyWriter(path, app, seeded)
     if suffix(path) not in ("", ".json", *_LINES):
@@ -229,9 +228,7 @@ def create_file(path: Path) -> IO[bytes]:
         path.parent.mkdir(parents=True, exist_ok=True)
         return path.open("wb", buffering=0)
     except OSError as error:
-        raise InputError(
-            f"cannot write {path}: {error.strerror}.", "Choose a folder that you can write to."
-        ) from None
+        raise cannot_write(path, error) from None
 
 
 def _write_all(file: IO[bytes], data: bytes) -> None:

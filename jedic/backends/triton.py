@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from jedic.backends.pbtxt import Message, Word, to_text
 from jedic.errors import InputError
-from jedic.files import StrPath
+from jedic.files import StrPath, cannot_write
 from jedic.mapping import kind_of
 from jedic.runtime.bundle import Bundle
 from jedic.runtime.manifest import Manifest, Stage, TensorSpec
@@ -57,9 +57,7 @@ def export_triton(path: StrPath, output: StrPath, *, name: str | None = None) ->
         output.mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(dir=output, prefix=".jedic-")
     except OSError as error:
-        raise InputError(
-            f"cannot write {output}: {error.strerror}.", "Choose a folder that you can write to."
-        ) from None
+        raise cannot_write(output, error) from None
     with scratch:
         new = Path(scratch.name)
         _write_config(new / name, ensemble)

@@ -45,10 +45,10 @@ def command(
     from jedic.files import refuse_overwriting
     from jedic.runtime.bundle import Bundle, files_of
 
-    refuse_overwriting(trace, [*files_of(Bundle(bundle)), *(inputs or ())])
+    opened = Bundle(bundle)
+    refuse_overwriting(trace, [*files_of(opened), *(inputs or ())])
     ensure_built(bundle, plugin or (), backend)
-    manifest = Bundle(bundle).manifest
-    with inputs_or_made_up(inputs or (), manifest, app) as frames:
+    with inputs_or_made_up(inputs or (), opened.manifest, app) as frames:
         measure = partial(
             bench,
             bundle,

@@ -24,7 +24,7 @@ def bundle_json(bundle: Bundle) -> dict[str, Any]:
         "target": manifest.target,
         "format": manifest.format,
         "batch": manifest.batch,
-        "seeded_weights": bool(manifest.metadata.get("seeded_weights")),
+        "seeded_weights": manifest.seeded,
         "application": (manifest.metadata.get("application") or {}).get("name"),
         "inputs": msgspec.to_builtins(manifest.inputs),
         "outputs": msgspec.to_builtins(manifest.outputs),
@@ -52,12 +52,11 @@ def stages_json(stages: Sequence[Stage], report: Report) -> dict[str, Any]:
 
 def print_bundle(bundle: Bundle, *, with_warnings: bool) -> None:
     manifest = bundle.manifest
-    application = (manifest.metadata.get("application") or {}).get("name", "tensors")
     output.say(
         f"{bundle.path}: {manifest.model} for target {manifest.target}, batch {manifest.batch}, "
-        f"application {application}"
+        f"application {manifest.application_name}"
     )
-    if manifest.metadata.get("seeded_weights"):
+    if manifest.seeded:
         output.say(SEEDED)
     print_stages(manifest.stages, manifest.boundaries, manifest.report)
     print_findings(manifest.stages, manifest.report, with_warnings=with_warnings)

@@ -11,8 +11,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Sequence
 
-import numpy as np
-
 from jedic.errors import JedicError
 from jedic.ir.evaluate import open_session
 from jedic.models import load
@@ -27,8 +25,7 @@ def record_rounding(folder: Path, manifest: Manifest, plugins: Sequence[str]) ->
     test = manifest.self_test
     if test is None or not any(s.plans and s.precision == "fp16" for s in manifest.stages):
         return
-    with np.load(folder / test.file) as arrays:
-        expected = {name: arrays[str(index)] for index, name in enumerate(test.tensors)}
+    expected = test.read(folder)
     tensors = {tensor.name: expected[tensor.name] for tensor in manifest.inputs}
     with suppress(JedicError):  # only TensorRT has a custom operator here: the usual limits hold
         for stage in manifest.stages:

@@ -126,12 +126,11 @@ def inspect_bundle(bundle: Bundle) -> Inspection:
     precision = manifest.stages[0].precision
     assignments = [assignment_of(stage) for stage in manifest.stages]
     layers = _with_devices(_layer_facts(graph, verdicts, precision), graph, assignments)
-    seeded = bool(manifest.metadata.get("seeded_weights"))
     return Inspection(
         manifest.model,
         manifest.target,
         precision,
-        seeded,
+        manifest.seeded,
         layers,
         [],
         manifest.stages,

@@ -9,7 +9,7 @@ from typing import Iterator, Sequence
 from jedic.compiler.inspection import Inspection, LayerFacts
 from jedic.files import StrPath, write_bytes
 from jedic.ir.nodes import shape_text
-from jedic.wording import amount, size
+from jedic.wording import amount, counted, size
 
 _ROW = 22  # pixels, as in page.css
 _GUTTER = 120
@@ -91,8 +91,7 @@ def _rows(inspection: Inspection) -> Iterator[str]:
         crossing = ""
         if layer.cut_bytes is not None:
             star = " \u2605" if layer.index in inspection.cheapest_cuts else ""
-            plural = "s" * (layer.cut_tensors > 1)
-            crossing = f"{size(layer.cut_bytes)}, {layer.cut_tensors} tensor{plural}{star}"
+            crossing = f"{size(layer.cut_bytes)}, {counted(layer.cut_tensors, 'tensor')}{star}"
         reason = layer.reason or "the DLA takes it as it is"
         tip = f"{layer.type} {layer.index} writes {layer.output}\n{layer.dla}: {reason}"
         yield (

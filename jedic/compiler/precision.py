@@ -79,20 +79,20 @@ class Precision:
             found = find_overflows(graph, nodes, frames if nodes else (), self._options.libraries)
         except JedicError:  # a custom operator that ONNX Runtime lacks
             found = find_overflows(graph, nodes, ())
-        for node, _, _ in found:
-            node.attrs[PRECISION] = "fp32"
         if found:
             _, name, size = max(found, key=lambda entry: entry[2])
-            layers = sorted({layer_of(node) or 0 for node, _, _ in found})
             reason = f"would overflow FP16 ({name} reaches {size:.3g}; FP16 ends at {FP16_MAX:g})"
-            self._report.lifts.append(Lift(layers=layers, to="fp32", reason=reason))
+            self._keep_in_fp32([node for node, _, _ in found], reason)
 
         if counting := [node for node in find_index_arithmetic(graph.nodes) if id(node) in narrow]:
-            for node in counting:
-                node.attrs[PRECISION] = "fp32"
-            layers = sorted({layer_of(node) or 0 for node in counting})
             reason = "they hold indices as floats, and FP16 has whole numbers only up to 2048"
-            self._report.lifts.append(Lift(layers=layers, to="fp32", reason=reason))
+            self._keep_in_fp32(counting, reason)
+
+    def _keep_in_fp32(self, nodes: Sequence[gs.Node], reason: str) -> None:
+        for node in nodes:
+            node.attrs[PRECISION] = "fp32"
+        layers = sorted({layer_of(node) or 0 for node in nodes})
+        self._report.lifts.append(Lift(layers=layers, to="fp32", reason=reason))
 
     def quantize(self, graph: Graph, stages: Sequence[Assignment]) -> Table:
         """Give the graph its scheme. Return the table to store as a calibration cache."""

@@ -6,7 +6,6 @@ import logging
 from itertools import count
 from typing import Mapping, Sequence
 
-import numpy as np
 import onnx_graphsurgeon as gs
 
 from jedic.compiler.checking import record_self_test, run_stages
@@ -68,8 +67,8 @@ def move_to_cpu(
         )
 
     if (test := manifest.self_test) is not None:
-        with np.load(draft.folder / test.file) as arrays:
-            inputs = {t.name: arrays[str(test.tensors.index(t.name))] for t in manifest.inputs}
+        stored = test.read(draft.folder)
+        inputs = {tensor.name: stored[tensor.name] for tensor in manifest.inputs}
         tensors = run_stages(draft, manifest, inputs, plugins, quantized=True)
         record_self_test(draft, manifest, tensors)
 

@@ -187,9 +187,12 @@ def find_schema(op: str, version: int, domain: str = "") -> onnx.defs.OpSchema |
 
 
 def _onnx_may_miscount(node: gs.Node) -> bool:
-    is_padded_to_fit = node.attrs.get("auto_pad", "").startswith("SAME")
-    is_unusual = bool("dilations" in node.attrs or node.attrs.get("ceil_mode"))
-    return is_op(node, "AveragePool", "MaxPool") and is_padded_to_fit and is_unusual
+    """ONNX and its runtime may differ on a pool that is padded to fit and dilates or rounds up."""
+    return (
+        is_op(node, "AveragePool", "MaxPool")
+        and node.attrs.get("auto_pad", "").startswith("SAME")
+        and bool("dilations" in node.attrs or node.attrs.get("ceil_mode"))
+    )
 
 
 def _drop_windows_in_padding(node: gs.Node) -> None:

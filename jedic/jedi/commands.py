@@ -10,7 +10,7 @@ from typing import Iterable, Sequence
 from jedic.apps import Writer
 from jedic.compiler.options import Progress, no_progress
 from jedic.errors import InputError
-from jedic.files import StrPath, write_bytes
+from jedic.files import StrPath, refuse_folder, write_bytes
 from jedic.jedi.compiling import compile_instances
 from jedic.jedi.config import Settings, read_config
 from jedic.jedi.instances import Instance, Outcome, run_instances
@@ -72,8 +72,7 @@ def _check_outputs(outputs: Sequence[Path], inputs: Iterable[Path]) -> None:
     """Refuse now what would otherwise come to light after a long build and run."""
     taken = {path.resolve(): "an input" for path in inputs}
     for path in outputs:
-        if path.is_dir():
-            raise InputError(f"cannot write {path}: it is a folder.", "Give the name of a file.")
+        refuse_folder(path)
         if path.exists() and not path.is_file():
             continue  # such as /dev/null
         if not os.access(next(p for p in (path, *path.resolve().parents) if p.exists()), os.W_OK):

@@ -113,7 +113,7 @@ def open_parts(
     for (first, *later), place in zip(teams, paths):
         manifest = bundles[first].manifest
         app = open_application(manifest.metadata["application"], manifest.inputs, manifest.outputs)
-        file = open_results(place, app, seeded=bool(manifest.metadata.get("seeded_weights")))
+        file = open_results(place, app, seeded=manifest.seeded)
         opened.callback(file.close)
         parts[first] = _Part(file)
         for index in reversed(later):  # the stack unwinds in reverse

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import numpy as np
 
 from jedic.errors import InputError, suggest
 from jedic.files import StrPath, inside, sha256
@@ -53,10 +52,8 @@ class Bundle:
 
     def self_test(self) -> dict[str, Array] | None:
         """Return the tensors of the stored reference run, or None if there is none."""
-        if (test := self.manifest.self_test) is None:
-            return None
-        with np.load(self.path / test.file, allow_pickle=False) as arrays:
-            return {name: arrays[str(index)] for index, name in enumerate(test.tensors)}
+        test = self.manifest.self_test
+        return None if test is None else test.read(self.path)
 
     def _check_file(self, name: str) -> None:
         if not (self.path / name).is_file():

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Iterator
 
 from jedic.errors import InputError
-from jedic.files import StrPath, sha256
+from jedic.files import StrPath, cannot_write, sha256
 from jedic.runtime.bundle import MANIFEST, Bundle
 from jedic.runtime.manifest import Manifest, encode
 
@@ -47,10 +47,7 @@ class Draft:
                 self._alive = os.open(self.folder, os.O_RDONLY)
                 _try_lock(self._alive, fcntl.LOCK_EX)
         except OSError as error:
-            raise InputError(
-                f"cannot write {self._given}: {error.strerror}.",
-                "Choose a folder that you can write to.",
-            ) from None
+            raise cannot_write(self._given, error) from None
         return self
 
     def __exit__(self, *exception: object) -> None:

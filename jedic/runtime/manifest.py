@@ -5,10 +5,12 @@ from __future__ import annotations
 import hashlib
 import json
 import math
+from pathlib import Path
 from typing import Any, Dict, List, Literal, Optional, Tuple
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 from typing_extensions import Annotated
 
 from jedic import __version__, limits
@@ -75,6 +77,10 @@ class Stage(msgspec.Struct, kw_only=True):
 class SelfTest(msgspec.Struct, kw_only=True):
     file: str  # .npz of a reference run; array `str(i)` is the tensor `tensors[i]`
     tensors: List[str]  # the model's inputs and every stage's outputs
+
+    def read(self, folder: Path) -> Dict[str, NDArray[Any]]:
+        with np.load(folder / self.file, allow_pickle=False) as arrays:
+            return {name: arrays[str(index)] for index, name in enumerate(self.tensors)}
 
 
 class Move(msgspec.Struct, kw_only=True):
@@ -171,6 +177,15 @@ class Manifest(msgspec.Struct, kw_only=True):
         unknown = [tensor.name for tensor in self.outputs if tensor.name not in known]
         if unknown and self.stages:  # the compiler starts with none; a file must have some
             raise ValueError(f"no stage writes the output {unknown[0]!r}")
+
+    @property
+    def seeded(self) -> bool:
+        """Whether the weights are made up, and not trained."""
+        return bool(self.metadata.get("seeded_weights"))
+
+    @property
+    def application_name(self) -> str:
+        return str((self.metadata.get("application") or {}).get("name", "tensors"))
 
     def named_files(self) -> List[str]:
         """Return the files that the stages and the self-test refer to."""

@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import Any, Mapping
 
 from jedic.errors import InputError, JedicError, choose, first_line
+from jedic.runtime import entry_points
 from jedic.runtime.manifest import Manifest
 from jedic.runtime.programs import Loader, Unavailable
 from jedic.runtime.tensorrt.engines import RtxLoader, TensorRTLoader
@@ -48,11 +49,7 @@ def find_loader(name: str, built_in: Mapping[str, type[Loader]] = LOADERS) -> Lo
 
 
 def installed_backends() -> dict[str, str]:
-    """Return the `module:Class` of each plug-in by its name, importing none of them."""
-    from importlib.metadata import distributions  # slow to import, and seldom needed
-
-    points = (point for package in distributions() for point in package.entry_points)
-    return {point.name: point.value for point in points if point.group == GROUP}
+    return entry_points.installed(GROUP)
 
 
 def _import(name: str) -> Any:

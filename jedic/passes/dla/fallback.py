@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Mapping, NamedTuple, Sequence
 
 import onnx_graphsurgeon as gs
@@ -10,7 +9,7 @@ import onnx_graphsurgeon as gs
 from jedic.errors import InputError
 from jedic.ir.nodes import DEVICE, describe, elements, layer_of, reads, writes
 from jedic.ir.work import macs
-from jedic.mapping import Assignment, kind_of
+from jedic.mapping import Assignment, kind_of, streams_per_turn
 from jedic.passes.dla.loadables import loadables, within_memory
 from jedic.passes.dla.rules import refusal
 from jedic.passes.phases import Phase, into_phases
@@ -134,9 +133,8 @@ def _over_the_limit(stages: Sequence[Placed], dla: Dla) -> list[tuple[_Island, s
     room: dict[str, int] = {}
     leaving = []
     for island in islands:
-        devices = island.assignment.devices
-        copies = math.ceil(island.assignment.streams / len(devices))
-        cores = [device for device in devices if kind_of(device) == "dla"]
+        copies = streams_per_turn(island.assignment)
+        cores = [device for device in island.assignment.devices if kind_of(device) == "dla"]
         if all(room.setdefault(core, dla.loadables_per_core) >= copies for core in cores):
             room.update({core: room[core] - copies for core in cores})
         else:

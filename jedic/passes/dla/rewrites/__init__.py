@@ -109,8 +109,8 @@ def _gains(
     # A result of fewer than four dimensions needs one last Reshape, which the GPU does.
     if len(result.shape) != 4 and len(made) > 1 and is_op(made[-1], "Reshape"):
         made = made[:-1]
-    is_legal = not any(refusal(n, dla) for n in made)
-    return any(refusal(n, dla) for n in old) and is_legal and not any(map(_overflows, made))
+    is_needed = any(refusal(n, dla) for n in old)
+    return is_needed and not any(refusal(n, dla) or _overflows(n) for n in made)
 
 
 def _overflows(node: gs.Node) -> bool:
