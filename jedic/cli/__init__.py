@@ -1,6 +1,7 @@
-"""The `jedic` command. Commands parse and print; they import the rest of jedic only when run."""
+"""The `jedic` command. Commands parse and print; they import the rest of jedic only when run.
 
-from __future__ import annotations
+Their annotations are never postponed, as on Python 3.8 Typer finds no options in text.
+"""
 
 import errno
 import os
@@ -15,7 +16,6 @@ from typing_extensions import Annotated
 
 from jedic import __version__
 from jedic.cli import output
-from jedic.cli.options import type_hints
 from jedic.errors import InputError, JedicError, first_line
 
 # Each is a module of this package with a `command`: a function, or a Typer of subcommands.
@@ -43,10 +43,6 @@ for _name in _COMMANDS:
         app.add_typer(_command, name=_name)
     else:
         app.command(_name)(_command)
-# On Python 3.8, Typer loses the options of annotations that are still text.
-for _group in (app, *(group.typer_instance for group in app.registered_groups)):
-    for _info in _group.registered_commands if _group else ():
-        _info.callback.__annotations__ = type_hints(_info.callback)
 
 
 def _print_version(asked: bool) -> None:
@@ -66,9 +62,6 @@ def _root(
     ] = False,
 ) -> None:
     """Split a vision model across a Jetson's GPU and DLA cores, and run it as a pipeline."""
-
-
-_root.__annotations__ = type_hints(_root)
 
 
 def main(arguments: Optional[Sequence[str]] = None) -> None:

@@ -1,7 +1,5 @@
-from __future__ import annotations
-
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, List, Optional
+from typing import TYPE_CHECKING, Any, Dict, List, Optional
 
 from typer import Argument, Option
 from typing_extensions import Annotated
@@ -74,12 +72,12 @@ def command(
         write_trace(trace, result.spans)
 
 
-def _as_json(result: Benchmark) -> dict[str, Any]:
+def _as_json(result: "Benchmark") -> Dict[str, Any]:
     fields = {key: value for key, value in vars(result).items() if key != "spans"}
     return {**fields, "steps": [step._asdict() for step in result.steps]}
 
 
-def _print(result: Benchmark, serial: Benchmark | None, *, made_up: bool) -> None:
+def _print(result: "Benchmark", serial: Optional["Benchmark"], *, made_up: bool) -> None:
     where = " (a reference run on the CPU)" if result.is_reference else ""
     what = "made-up frames" if made_up else "frames"
     output.say(f"Measured{where}, over {result.frames:,} {what}: {_speed(result)}")
@@ -93,6 +91,6 @@ def _print(result: Benchmark, serial: Benchmark | None, *, made_up: bool) -> Non
         output.say(f"The pipeline is {result.fps / serial.fps:.2f} times as fast.")
 
 
-def _speed(result: Benchmark) -> str:
+def _speed(result: "Benchmark") -> str:
     latency = ", ".join(f"{name} {result.latency_ms[name]:.1f} ms" for name in ("p50", "p99"))
     return f"{result.fps:.1f} images/s; latency {latency}"

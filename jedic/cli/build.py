@@ -1,7 +1,5 @@
 """jedic build"""
 
-from __future__ import annotations
-
 import shlex
 from pathlib import Path
 from typing import Optional

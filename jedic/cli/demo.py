@@ -1,7 +1,5 @@
 """jedic demo"""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import typer

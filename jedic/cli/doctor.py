@@ -1,7 +1,5 @@
 """jedic doctor"""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Optional
 

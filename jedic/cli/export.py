@@ -1,7 +1,5 @@
 """jedic export"""
 
-from __future__ import annotations
-
 import shlex
 from pathlib import Path
 from typing import Optional

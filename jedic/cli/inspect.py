@@ -1,48 +1,32 @@
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any, Optional
 
-from typer import Argument, Context, Option
+from typer import Argument, Option
 from typing_extensions import Annotated
 
 from jedic.cli import options, output
 from jedic.errors import InputError
 
 
+@options.taking(
+    "target", "split", *options.OF_STAGES, "weights", "input_shape", "batch", "classes", "pin",
+    "exact", "max_latency", "profile", "app", "app_options", "embed", "frame_size", "top_k",
+)  # fmt: skip
 def command(
-    context: Context,
     subject: Annotated[
         str, Argument(metavar="MODEL|BUNDLE", help="x.onnx, x.cfg, zoo:NAME or x.jedic.")
     ],
-    target: options.Target = None,
-    split: options.Split = None,
-    weights: options.Weights = None,
-    input_shape: options.InputShape = None,
-    batch: options.Batch = None,
-    classes: options.Classes = None,
-    pin: options.Pin = None,
-    exact: options.Exact = False,
-    max_latency: options.MaxLatency = None,
-    profile: options.Profile = None,
-    app: options.App = None,
-    app_options: options.AppOptions = None,
-    embed: options.Embed = False,
-    frame_size: options.FrameSize = None,
-    top_k: options.TopK = None,
     as_json: options.Json = False,
     html: Annotated[
         Optional[Path], Option(metavar="FILE", help="Also draw it, as one page.")
     ] = None,
-    **of_stages: Any,
+    **given: Any,
 ) -> None:
     """Show a model's layers and what the DLA makes of them, or a bundle's stages."""
-    own = ("subject", "as_json", "html")
-    given = {key: value for key, value in options.given(context).items() if key not in own}
     if Path(subject).is_dir() or subject.rstrip("/").endswith(".jedic"):
         if given:
             raise InputError(
-                f"--{next(iter(given)).replace('_', '-')} is for a model; {subject} is a bundle.",
+                f"{options.flag(next(iter(given)))} is for a model; {subject} is a bundle.",
                 "Leave it out, or inspect the model.",
             )
         _inspect_bundle(Path(subject), as_json, html)
@@ -55,8 +39,8 @@ def command(
     from jedic.report.inspection import inspect_model
     from jedic.report.models import model_json, model_text
 
-    refuse_overwriting(html, [*model_files(subject, weights), profile])
-    inspection = inspect_model(subject, Options(**options.keywords(given)))
+    refuse_overwriting(html, [*model_files(subject, given.get("weights")), given.get("profile")])
+    inspection = inspect_model(subject, Options(**given))
     if html is not None:
         write_page(inspection, html)
     if as_json:
@@ -65,10 +49,7 @@ def command(
         output.show(model_text(inspection))
 
 
-options.extend(command, options.stage_parameters())
-
-
-def _inspect_bundle(path: Path, as_json: bool, html: Path | None) -> None:
+def _inspect_bundle(path: Path, as_json: bool, html: Optional[Path]) -> None:
     from jedic.bundle.reader import Bundle, files_of
     from jedic.files import refuse_overwriting
     from jedic.report.bundles import bundle_json, bundle_text

@@ -1,7 +1,5 @@
 """jedic models"""
 
-from __future__ import annotations
-
 from jedic.cli import output
 
 

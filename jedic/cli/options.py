@@ -1,74 +1,25 @@
 """Options that several commands share."""
 
-from __future__ import annotations
-
+from functools import wraps
 from inspect import Parameter, Signature, signature
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any, Iterable, List, Mapping, Optional
+from typing import Any, Callable, Dict, List, Optional
 
-from typer import Argument, Context, Option
-from typing_extensions import Annotated, get_type_hints
+from typer import Argument, Option
+from typing_extensions import Annotated
 
-from jedic.mapping import stage_flags
+from jedic.mapping import Flag, stage_flags
 from jedic.targets import TARGETS
+
+Command = Callable[..., None]
 
 Text = Optional[str]
 Texts = Optional[List[str]]
+File = Optional[Path]
+Number = Optional[int]
+Switch = Optional[bool]
 
 Model = Annotated[str, Argument(metavar="MODEL", help="x.onnx, x.cfg or zoo:NAME.")]
-Weights = Annotated[
-    Optional[Path], Option(help="Darknet weights or a tkDNN folder. Default: x.weights.")
-]
-InputShape = Annotated[
-    Texts, Option(metavar="[NAME:]1x3x416x416", help="Fix an input's shape. Repeatable.")
-]
-Batch = Annotated[Optional[int], Option(help="Frames in each batch.")]
-Classes = Annotated[Optional[int], Option(help="The number of classes of a zoo network.")]
-Target = Annotated[
-    Text,
-    Option(
-        metavar="NAME",
-        help=f"{', '.join(TARGETS)}; orin@8.6 also names the TensorRT version. Default: this "
-        "machine.",
-    ),
-]
-Split = Annotated[
-    Text,
-    Option(
-        metavar="SPEC", help="Devices and cuts, like gpu:dla0+dla1:gpu@layer30,layer79, or auto."
-    ),
-]
-Pin = Annotated[
-    Texts, Option(metavar="LAYERS=DEVICE", help="Hold layers to a device: 10-20=gpu. Repeatable.")
-]
-Exact = Annotated[
-    bool,
-    Option(
-        "--exact", help="Neither approximate activations for the DLA, nor refit weights for INT8."
-    ),
-]
-Profile = Annotated[
-    Optional[Path], Option(help="Measurements from jedic tune, to correct the estimates with.")
-]
-MaxLatency = Annotated[
-    Optional[float], Option(metavar="MS", help="With --split auto: the longest a frame may take.")
-]
-App = Annotated[Text, Option(help="Pre- and post-processing: a name, or module:Class.")]
-AppOptions = Annotated[
-    Texts, Option("--app-option", metavar="KEY=VALUE", help="An option of it. Repeatable.")
-]
-Names = Annotated[Optional[Path], Option(help="Class names: one on each line, or a data.yaml.")]
-Embed = Annotated[
-    bool, Option("--embed", help="Pre- and post-process in the graph: bytes in, the best few out.")
-]
-FrameSize = Annotated[
-    Text, Option(metavar="WxH", help="Embed the resize too, for frames of this size.")
-]
-TopK = Annotated[
-    Optional[int],
-    Option(metavar="K", help="How many results --embed keeps. Default: 1000 boxes, or 5 classes."),
-]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 BundleArgument = Annotated[Path, Argument(metavar="BUNDLE", help="A compiled bundle.")]
 PluginOption = Annotated[
@@ -80,7 +31,7 @@ PluginOption = Annotated[
     ),
 ]
 BackendOption = Annotated[
-    Optional[str],
+    Text,
     Option(
         metavar="NAME",
         help="For cpu stages, openvino or onnxruntime. For the others, a name or module:Class.",
@@ -88,48 +39,144 @@ BackendOption = Annotated[
 ]
 
 
-def given(context: Context) -> dict[str, Any]:
-    """Return the parameters that the user typed, whatever their values."""
-    sources = {name: context.get_parameter_source(name) for name in context.params}
-    typed = {n: context.params[n] for n, s in sources.items() if s and s.name == "COMMANDLINE"}
-    # Click 8.1 counts an argument that was left out among them.
-    return {name: value for name, value in typed.items() if value not in (None, ())}
+def _stage_option(flag: Flag) -> Any:
+    if flag.metavar is None:
+        return Annotated[Switch, Option(help=f"{flag.help}.")]
+    each = "for all stages, or for each, joined by colons"
+    return Annotated[Text, Option(metavar=flag.metavar, help=f"{flag.help}: {each}.")]
 
 
-def keywords(parameters: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a command's parameters as keywords for `jedic.compile`."""
-    from jedic.apps.tasks.options import parse_options
+OF_STAGES = {flag.keyword: _stage_option(flag) for flag in stage_flags().values()}
 
-    found = {key: value for key, value in parameters.items() if value != ()}
-    return {**found, "app_options": parse_options(found.get("app_options") or ())}
+# The option for each keyword of `jedic.compile`, whose own defaults apply.
+OF_COMPILE: Dict[str, Any] = {
+    "output": Annotated[
+        File, Option("--output", "-o", metavar="BUNDLE", help="Default: ./x.jedic.")
+    ],
+    "split": Annotated[
+        Text,
+        Option(
+            metavar="SPEC",
+            help="Devices and cuts, like gpu:dla0+dla1:gpu@layer30,layer79, or auto.",
+        ),
+    ],
+    "target": Annotated[
+        Text,
+        Option(
+            metavar="NAME",
+            help=f"{', '.join(TARGETS)}; orin@8.6 also names the TensorRT version. Default: this "
+            "machine.",
+        ),
+    ],
+    **OF_STAGES,
+    "weights": Annotated[
+        File, Option(help="Darknet weights or a tkDNN folder. Default: x.weights.")
+    ],
+    "input_shape": Annotated[
+        Texts, Option(metavar="[NAME:]1x3x416x416", help="Fix an input's shape. Repeatable.")
+    ],
+    "batch": Annotated[Number, Option(help="Frames in each batch.")],
+    "classes": Annotated[Number, Option(help="The number of classes of a zoo network.")],
+    "buffers": Annotated[Number, Option(help="Batches that can be in flight.")],
+    "pin": Annotated[
+        Texts,
+        Option(metavar="LAYERS=DEVICE", help="Hold layers to a device: 10-20=gpu. Repeatable."),
+    ],
+    "exact": Annotated[
+        Switch,
+        Option(
+            "--exact",
+            help="Neither approximate activations for the DLA, nor refit weights for INT8.",
+        ),
+    ],
+    "strict": Annotated[
+        Switch,
+        Option("--strict", help="Refuse to move any layer off the device that it was given."),
+    ],
+    "max_loadables": Annotated[
+        Number, Option(help="Loadables to use on each DLA core, to leave room for others.")
+    ],
+    "max_latency": Annotated[
+        Optional[float],
+        Option(metavar="MS", help="With --split auto: the longest a frame may take."),
+    ],
+    "profile": Annotated[
+        File, Option(help="Measurements from jedic tune, to correct the estimates with.")
+    ],
+    "calibration": Annotated[
+        File, Option(help="For INT8: images (a folder or list), arrays, or a TensorRT cache.")
+    ],
+    "calibration_method": Annotated[
+        Text, Option(help="downstream (default), mse, percentile, entropy or max.")
+    ],
+    "validation": Annotated[
+        File, Option(help="Images on which to check INT8. Default: the calibration's.")
+    ],
+    "annotations": Annotated[File, Option(help="Their labels, to check by AP or top-1.")],
+    "max_loss": Annotated[
+        Optional[float], Option(help="Lift layers to FP16 until INT8 loses no more than this.")
+    ],
+    "layer_precision": Annotated[
+        Texts, Option(metavar="LAYERS=P", help="Set layers' precision: 0-3=fp16. Repeatable.")
+    ],
+    "app": Annotated[Text, Option(help="Pre- and post-processing: a name, or module:Class.")],
+    "app_options": Annotated[
+        Texts, Option("--app-option", metavar="KEY=VALUE", help="An option of it. Repeatable.")
+    ],
+    "names": Annotated[File, Option(help="Class names: one on each line, or a data.yaml.")],
+    "embed": Annotated[
+        Switch,
+        Option("--embed", help="Pre- and post-process in the graph: bytes in, the best few out."),
+    ],
+    "frame_size": Annotated[
+        Text, Option(metavar="WxH", help="Embed the resize too, for frames of this size.")
+    ],
+    "top_k": Annotated[
+        Number,
+        Option(
+            metavar="K", help="How many results --embed keeps. Default: 1000 boxes, or 5 classes."
+        ),
+    ],
+    "backend": BackendOption,
+    "plugins": PluginOption,
+    "workspace": Annotated[Number, Option(metavar="MIB", help="TensorRT's workspace.")],
+    "timing_cache": Annotated[File, Option(help="TensorRT's timing cache.")],
+    "verify": Annotated[
+        Switch,
+        Option(
+            help="Compare the stages with the source model, and store a self-test. Default: on."
+        ),
+    ],
+    "dump_passes": Annotated[File, Option(metavar="DIR", help="Save the graph after each pass.")],
+}
 
 
-def type_hints(function: Any) -> dict[str, Any]:
-    """Return a function's annotations as objects, and otherwise as they were written."""
-    # Given the function itself, Python 3.8 would wrap those with a default of None in Optional.
-    holder = SimpleNamespace(__annotations__=function.__annotations__)
-    return get_type_hints(holder, function.__globals__, include_extras=True)
+def taking(*keywords: str) -> Callable[[Command], Command]:
+    """Add these options of `compile` to a command. Its `**` keywords get those that were given."""
+
+    def extended(command: Command) -> Command:
+        @wraps(command)
+        def with_given(**values: Any) -> None:
+            given = {k: v for k, v in values.items() if v is not None or k not in keywords}
+            if "app_options" in given:
+                from jedic.apps.tasks.options import parse_options
+
+                given["app_options"] = parse_options(given["app_options"])
+            command(**given)
+
+        *own, _ = signature(command).parameters.values()
+        added = [
+            Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=OF_COMPILE[name])
+            for name in keywords
+        ]
+        with_given.__signature__ = Signature([*own, *added])  # type: ignore[attr-defined]
+        with_given.__annotations__ = {each.name: each.annotation for each in (*own, *added)}
+        return with_given
+
+    return extended
 
 
-def parameters_of(command: Any) -> list[Parameter]:
-    hints, declared = type_hints(command), signature(command).parameters.values()
-    return [p.replace(annotation=hints[p.name]) for p in declared if p.kind is not p.VAR_KEYWORD]
-
-
-def stage_parameters() -> list[Parameter]:
-    parameters = []
-    for flag in stage_flags().values():
-        each = ": for all stages, or for each, joined by colons." if flag.metavar else "."
-        option = Option(metavar=flag.metavar, help=flag.help + each)
-        hint: Any = Annotated[Text, option] if flag.metavar else Annotated[Optional[bool], option]
-        kind = Parameter.POSITIONAL_OR_KEYWORD
-        parameters.append(Parameter(flag.keyword, kind, default=None, annotation=hint))
-    return parameters
-
-
-def extend(command: Any, more: Iterable[Parameter]) -> None:
-    """Give a command more options, in its `**` keywords. Typer reads them from its signature."""
-    parameters = {each.name: each for each in parameters_of(command)}
-    parameters.update({each.name: each for each in more if each.name not in parameters})
-    command.__signature__ = Signature(list(parameters.values()))
-    command.__annotations__ = {name: each.annotation for name, each in parameters.items()}
+def flag(keyword: str) -> str:
+    """Return an option as it is typed."""
+    name = {"plugins": "plugin", "app_options": "app_option"}.get(keyword, keyword)
+    return f"--{name.replace('_', '-')}"

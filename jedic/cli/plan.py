@@ -1,21 +1,17 @@
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any, List, Optional
 
 from typer import Argument, Option
 from typing_extensions import Annotated
 
-from jedic.cli import compile as compiling
 from jedic.cli import options
 from jedic.cli import output as terminal
 
-_SHARED = (
+
+@options.taking(
     "target", "precision", "calibration", "validation", "max_loss", "batch", "exact",
     "max_loadables", "embed", "frame_size", "streams", "verify",
 )  # fmt: skip
-
-
 def command(
     models: Annotated[List[str], Argument(metavar="MODEL...", help="x.onnx, x.cfg or zoo:NAME.")],
     rates: Annotated[
@@ -28,19 +24,16 @@ def command(
         Optional[Path], Option("--output", "-o", metavar="DIR", help="Compile them into this.")
     ] = None,
     as_json: options.Json = False,
-    **of_compile: Any,
+    **given: Any,
 ) -> None:
     """Map several networks to one board, so that each gets its rate."""
     from jedic.planning import plan
     from jedic.report.plans import plan_json, plan_text
 
     with terminal.progress() as progress:
-        found = plan(models, rates or (), output=output, progress=progress, **of_compile)
+        found = plan(models, rates or (), output=output, progress=progress, **given)
     if as_json:
         terminal.print_json(plan_json(found))
     else:
         terminal.show(plan_text(found))
     found.require_met()
-
-
-options.extend(command, (p for p in options.parameters_of(compiling.command) if p.name in _SHARED))

@@ -1,18 +1,15 @@
 """jedic run"""
 
-from __future__ import annotations
-
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Iterable, Iterator, List, Optional
+from typing import Iterable, Iterator, List, Optional, Set
 
 import typer
 from typer import Argument, Option
 from typing_extensions import Annotated
 
 from jedic.cli import output
-from jedic.cli.options import BackendOption, PluginOption
-from jedic.cli.options import given as typed
+from jedic.cli.options import BackendOption, PluginOption, flag
 from jedic.errors import InputError
 
 _APPS = (
@@ -24,7 +21,6 @@ _JEDI_OPTIONS = {"config", "results", "power_log", "time_file"}
 
 
 def command(
-    context: typer.Context,
     bundle: Annotated[Optional[Path], Argument(help="A compiled model.", metavar="BUNDLE")] = None,
     inputs: Annotated[
         Optional[List[str]],
@@ -100,7 +96,7 @@ def command(
     ] = None,
 ) -> None:
     """Run a bundle on images, video or tensors, or run a JEDI configuration file."""
-    given = set(typed(context))
+    given = {name for name, value in locals().items() if value is not None and value is not False}
     if config is not None:
         _refuse(given - _JEDI_OPTIONS, "cannot be used with -c, whose file holds the settings")
         raise typer.Exit(_run_config(config, results, power_log, time_file))
@@ -151,7 +147,7 @@ def command(
 
 
 def _run_config(
-    config: Path, results: Path | None, power_log: Path | None, time_file: Path | None
+    config: Path, results: Optional[Path], power_log: Optional[Path], time_file: Optional[Path]
 ) -> int:
     from jedic.jedi import run_config
 
@@ -165,7 +161,7 @@ def _run_config(
 
 
 @contextmanager
-def _results_alone(results: Path | None) -> Iterator[Path | None]:
+def _results_alone(results: Optional[Path]) -> Iterator[Optional[Path]]:
     """Yield where to write the results. If that is stdout, nothing else may go there."""
     from jedic.apps.io.saving import descriptor_of
 
@@ -181,7 +177,7 @@ def _print(lines: Iterable[str]) -> None:
         output.say(line)
 
 
-def _refuse(parameters: set[str], reason: str) -> None:
+def _refuse(parameters: Set[str], reason: str) -> None:
     for name in sorted(parameters):
-        word = "a bundle" if name in ("bundle", "inputs") else f"--{name.replace('_', '-')}"
+        word = "a bundle" if name in ("bundle", "inputs") else flag(name)
         raise InputError(f"{word} {reason}.", "See: jedic run --help")

@@ -1,18 +1,15 @@
-from __future__ import annotations
-
 import shlex
 from typing import Any
 
-from typer import Context, Option
+from typer import Option
 from typing_extensions import Annotated
 
-from jedic.cli import compile as compiling
 from jedic.cli import options, output
 from jedic.cli.bench import Inputs
 
 
+@options.taking(*options.OF_COMPILE)
 def command(
-    context: Context,
     model: options.Model,
     inputs: Inputs = None,
     budget: Annotated[float, Option(metavar="MINUTES", help="The most time to take.")] = 10.0,
@@ -20,7 +17,7 @@ def command(
         str, Option(help="fps, or energy for each image, which needs tegrastats.")
     ] = "fps",
     fresh: Annotated[bool, Option("--fresh", help="Measure again what has been measured.")] = False,
-    **of_compile: Any,
+    **given: Any,
 ) -> None:
     """Find the fastest mapping by measuring on this machine, and compile it.
 
@@ -29,9 +26,16 @@ def command(
     from jedic.report.bundles import bundle_text
     from jedic.tuning import tune
 
-    given = options.keywords(context.params)
     with output.progress() as progress:
-        tuned = tune(progress=progress, **{**given, "inputs": inputs or ()})
+        tuned = tune(
+            model,
+            inputs or (),
+            budget=budget,
+            objective=objective,
+            fresh=fresh,
+            progress=progress,
+            **given,
+        )
     output.show(bundle_text(tuned.bundle, with_warnings=False))  # they have just been logged
     for name, trial in (("Default", tuned.default), ("Tuned", tuned.best)):
         energy = "" if trial.joules is None else f", {trial.joules:.3g} J an image"
@@ -42,13 +46,10 @@ def command(
     output.say(
         f"Compile it with: --split {shlex.quote(str(setting.split))} "
         f"--streams {':'.join(map(str, setting.streams))} --buffers {setting.buffers}"
-        + (f" --precision {precisions}" if str(given["precision"]).lower() == "auto" else "")
+        + (f" --precision {precisions}" if given.get("precision", "").lower() == "auto" else "")
     )
     output.say(
         f"Run it with: --pre-workers {setting.pre_workers} --post-workers {setting.post_workers} "
         "(this bundle's defaults)"
     )
     output.say(f"For --split auto elsewhere: --profile {shlex.quote(str(tuned.profile))}")
-
-
-options.extend(command, (p for p in options.parameters_of(compiling.command) if p.name != "config"))

@@ -1,7 +1,5 @@
 """jedic verify"""
 
-from __future__ import annotations
-
 from jedic.cli import output
 from jedic.cli.options import BackendOption, BundleArgument, PluginOption
 
