@@ -118,6 +118,7 @@ def run_bundle(
     writers, scorer = list(writers), None
     if annotations is not None:
         writers.append(scorer := open_scorer(annotations, application))
+        source.leave_out(scorer.is_label)
         scorer.check(source.images)
     named = [annotations, names, *plugins, *(x.rpartition(":")[0] for x in (app, backend) if x)]
     live = {camera.index for camera in source.cameras}

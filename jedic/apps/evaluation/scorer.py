@@ -24,6 +24,10 @@ class Scorer(Writer):
         self.path = path
         self._card, self._unknown = Scorecard(), 0
 
+    def is_label(self, file: Path) -> bool:
+        """Say whether an image file is one of the labels, and so no input."""
+        return False
+
     def check(self, files: Iterable[Path]) -> None:
         """Refuse a run, before it starts, in which nothing could be scored."""
         raise NotImplementedError

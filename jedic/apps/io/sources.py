@@ -77,6 +77,15 @@ class Source:
         self.unreadable: set[Path] = set()  # videos that were skipped
         self.is_unwanted: Callable[[], bool] = lambda: False  # ends the wait for a silent camera
 
+    def leave_out(self, is_unwanted: Callable[[Path], bool]) -> None:
+        """Drop images that are no input, such as the label maps among a folder's photos."""
+        unwanted = set(filter(is_unwanted, self.images))
+        self._places = [place for place in self._places if place[1] not in unwanted]
+        self.files, self.images = (
+            [x for x in xs if x not in unwanted] for xs in (self.files, self.images)
+        )
+        self.entries = [x for x in self.entries if x not in unwanted]
+
     @property
     def total(self) -> int | None:
         """How many frames there will be, where that is known."""
