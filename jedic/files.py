@@ -8,7 +8,7 @@ import os
 import shutil
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, BinaryIO, Iterable, Iterator, Union
+from typing import IO, BinaryIO, Iterator, Union
 
 from jedic.errors import InputError
 
@@ -62,13 +62,6 @@ def cannot_write(path: Path, error: OSError) -> InputError:
 def refuse_folder(path: Path) -> None:
     if path.is_dir():
         raise InputError(f"cannot write {path}: it is a folder.", "Give the name of a file.")
-
-
-def refuse_overwriting(output: StrPath | None, inputs: Iterable[StrPath | None]) -> None:
-    if output is None or not Path(output).is_file():
-        return
-    if any(path and Path(path).is_file() and Path(output).samefile(path) for path in inputs):
-        raise InputError(f"writing {output} would overwrite the input.", "Name another file.")
 
 
 @contextmanager

@@ -19,6 +19,10 @@ BATCH = 4096
 WORKSPACE_MIB = 2**24
 
 
+class OverLimit(InputError):
+    """A tensor would be too large."""
+
+
 def whole_number(option: str, value: object, lowest: int, highest: int) -> int:
     text = str(value).strip()
     if not re.fullmatch(r"[0-9]{1,18}", text) or not lowest <= int(text) <= highest:

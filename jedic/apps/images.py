@@ -15,7 +15,6 @@ import numpy as np
 from jedic import limits
 from jedic.arrays import Array
 from jedic.errors import InputError, first_line
-from jedic.files import utf8_path
 
 if TYPE_CHECKING:
     import PIL.Image
@@ -81,7 +80,6 @@ class _Header(NamedTuple):
 
 
 class _File(NamedTuple):
-    path: Path
     data: bytes
     header: _Header
     reduction: int
@@ -115,7 +113,7 @@ def read_image(path: Path, needed: Callable[[int, int], tuple[int, int]] | None 
         "turned" if header.kind == "other" and header.orientation > 1 else header.kind
     ]:
         try:
-            pixels = decode(_File(path, data, header, reduction))
+            pixels = decode(_File(data, header, reduction))
         except Exception:  # their exceptions share no base class
             continue
         if pixels is not None:
@@ -172,13 +170,10 @@ def _with_ffmpeg(file: _File) -> Array | None:
     is_deep_colour = file.header.bits > 8 and file.header.channels > 1
     if not is_whole or is_deep_colour or _has_half_range_steps(file.data):
         return None
-    with utf8_path(file.path) as name:
-        capture = cv2.VideoCapture(name, cv2.CAP_FFMPEG)
-    capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 0)  # it can turn a picture, but not mirror it
-    read, pixels = capture.read()
-    capture.release()
-    if not read:
-        return None
+    import av  # slow to import, and seldom needed
+
+    decoder: Any = av.CodecContext.create("mjpeg", "r")
+    pixels = decoder.decode(av.Packet(file.data))[0].to_ndarray(format="bgr24")
     orientation = file.header.orientation
     turned = pixels.swapaxes(0, 1) if orientation >= 5 else pixels
     down, across = (-1 if orientation in flips else 1 for flips in ((3, 4, 7, 8), (2, 3, 6, 7)))

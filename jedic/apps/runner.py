@@ -31,7 +31,8 @@ from jedic.apps.tasks.registry import open_application
 from jedic.apps.workers import worker_counts
 from jedic.bundle.reader import Bundle, files_of
 from jedic.errors import InputError
-from jedic.files import StrPath, refuse_overwriting, walk_files
+from jedic.files import StrPath, walk_files
+from jedic.overwriting import refuse_overwriting
 from jedic.progress import Progress
 from jedic.runtime.gathering import check_max_wait
 from jedic.runtime.pipeline import Pipeline
@@ -130,7 +131,9 @@ def run_bundle(
             open_results(Path(results), application, seeded=seeded, scorer=scorer, append=append)
         )
     if draw is not None:
-        writers.append(Drawing(Path(draw), application, source, seeded=seeded, read=read))
+        writers.append(
+            Drawing(Path(draw), application, source, seeded=seeded, append=append, read=read)
+        )
         if results is not None and Path(results).resolve() == Path(draw).resolve():
             raise InputError(f"-r and --draw both name {draw}.", "Give each its own.")
     preview: list[str] = []
@@ -248,7 +251,8 @@ def run(
     statistics.interrupted |= stop is not None and stop.is_set()
     statistics.dropped = source.dropped
     statistics.reconnections = sum(camera.reconnections for camera in source.cameras)
-    statistics.skipped += len(source.unreadable)
+    statistics.skipped += source.skipped
+    statistics.concealed = source.concealed
     return statistics
 
 

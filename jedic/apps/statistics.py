@@ -17,7 +17,7 @@ _BINS_PER_E = 200  # a percentile is right to a quarter of a percent
 class Statistics:
     frames: int = 0
     seconds: float = 0.0  # from the first frame's reading to the last one's writing
-    skipped: int = 0  # unreadable images and videos
+    skipped: int = 0  # unreadable images, videos and frames
     dropped: int = 0  # live frames that came while the pipeline was full
     interrupted: bool = False
     detections: int | None = None
@@ -28,6 +28,7 @@ class Statistics:
     overflowed: int = 0  # frames with more candidates than --top-k
     reconnections: int = 0
     lost: str = ""  # why a live source was given up, which ended the run
+    concealed: int = 0  # frames that were run although the decoder filled in a damaged part
     _bins: Counter[int] = field(default_factory=Counter, repr=False)
     _latency_sum: float = field(default=0.0, repr=False)
 
@@ -49,7 +50,8 @@ class Statistics:
     @property
     def status(self) -> int:
         """The command's exit status. 130 is the shell's own for Ctrl-C."""
-        return 130 if self.interrupted else 1 if self.lost else 2 if self.skipped else 0
+        is_damaged = self.skipped or self.concealed
+        return 130 if self.interrupted else 1 if self.lost else 2 if is_damaged else 0
 
     def lines(self) -> list[str]:
         latency = ", ".join(f"{name} {ms:.1f} ms" for name, ms in self.latency_ms.items())
@@ -73,6 +75,8 @@ class Statistics:
             lines.append(f"Reconnected {counted(self.reconnections, 'time')}.")
         if self.skipped:
             lines.append(f"Skipped {counted(self.skipped, 'unreadable image')}.")
+        if self.concealed:
+            lines.append(f"Ran {counted(self.concealed, 'frame')} that decoded only in part.")
         if self.interrupted:
             lines.append("Interrupted: the results so far are saved.")
         return [*lines, SEEDED] if self.seeded else lines

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO, Iterable, Iterator
 
 from jedic.files import create_file
+from jedic.overwriting import refuse_foreign
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +67,7 @@ def recording(path: Path) -> Iterator[Power | None]:
         log.warning("tegrastats, which comes with a Jetson, is not here: power is not measured.")
         yield None
         return
+    refuse_foreign(path, rb"\A[0-9: -]*RAM [0-9]+/[0-9]+MB", "a log of tegrastats")
     with create_file(path) as file:
         try:
             process = subprocess.Popen(

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import glob
+import json
 import os
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -14,8 +16,11 @@ from jedic.bundle.manifest import Manifest, encode
 from jedic.bundle.reader import MANIFEST, Bundle
 from jedic.errors import InputError
 from jedic.files import StrPath, cannot_write, hidden_sibling, link_or_copy, locked, sha256
+from jedic.overwriting import foreign
 
 _OWN_FOLDERS = ("stages", "plans", "checks")  # every file of a bundle but its manifest
+_OWN_NAME = re.compile(r"[0-9]+\.[\w.]+|calibration\.cache|self_test\.npz")
+_SWAPPED = "jedic-swap"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
@@ -82,24 +87,28 @@ class Draft:
         return hidden_sibling(self._place, suffix)
 
     def _clean_up_after_others(self) -> None:
-        if self._sibling("old").exists() and not self._place.exists():
-            self._sibling("old").rename(self._place)
-        shutil.rmtree(self._sibling("old"), ignore_errors=True)
+        if self._sibling(_SWAPPED).exists() and not self._place.exists():
+            self._sibling(_SWAPPED).rename(self._place)
+        shutil.rmtree(self._sibling(_SWAPPED), ignore_errors=True)
         drafts = glob.escape(self._sibling("").name) + "????????.draft"
         for folder in self._place.parent.glob(drafts):
             with suppress(OSError), locked(folder, wait=False):
                 shutil.rmtree(folder, ignore_errors=True)
 
     def _keep_the_users_files(self) -> None:
-        for path in self._place.glob("*"):
-            if path.name in (MANIFEST, *_OWN_FOLDERS):
+        own = _own_files(self._place)
+        for path in sorted(self._place.rglob("*")):
+            name = path.relative_to(self._place).as_posix()
+            kept, is_folder = self.folder / name, path.is_dir() and not path.is_symlink()
+            if name in own or (is_folder and name in _OWN_FOLDERS):
                 continue
-            if path.is_dir() and not path.is_symlink():
-                shutil.copytree(
-                    path, self.folder / path.name, symlinks=True, copy_function=link_or_copy
-                )
+            if os.path.lexists(kept) and not (is_folder and kept.is_dir()):
+                raise foreign(self._given / name, "a part of this bundle")
+            if is_folder:
+                kept.mkdir(parents=True, exist_ok=True)
+                shutil.copymode(path, kept)
             else:
-                link_or_copy(path, self.folder / path.name)
+                link_or_copy(path, self.file(name))
 
     def _swap(self) -> None:
         """Move the draft into place. The previous bundle ends up where the draft was."""
@@ -108,9 +117,9 @@ class Draft:
             return
         with locked(self._place):  # those who are reading it finish first
             if not _exchange(self.folder, self._place):
-                self._place.rename(self._sibling("old"))  # the next draft undoes this if we die
+                self._place.rename(self._sibling(_SWAPPED))  # the next draft undoes this if we die
                 self.folder.rename(self._place)
-                self._sibling("old").rename(self.folder)
+                self._sibling(_SWAPPED).rename(self.folder)
 
 
 def _refuse_to_replace_other_things(path: Path) -> None:
@@ -118,7 +127,8 @@ def _refuse_to_replace_other_things(path: Path) -> None:
         return
     manifest = path / MANIFEST
     ours = manifest.is_file() and (
-        b'"jedic":' in manifest.read_bytes() or (path / "stages" / "0.onnx").is_file()
+        all(key in manifest.read_bytes() for key in (b'"jedic":', b'"stages":', b'"checksum":'))
+        or (path / "stages" / "0.onnx").is_file()
     )
     if not ours:
         raise InputError(
@@ -129,6 +139,18 @@ def _refuse_to_replace_other_things(path: Path) -> None:
         raise InputError(
             f"cannot replace the bundle {path} from inside it.", "Run the command one folder up."
         )
+
+
+def _own_files(bundle: Path) -> set[str]:
+    """Go by the manifest's list, or by their names if that is damaged."""
+    try:
+        return {MANIFEST, *json.loads((bundle / MANIFEST).read_bytes())["files"]}
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        paths = (path for folder in _OWN_FOLDERS for path in (bundle / folder).glob("*"))
+        return {
+            MANIFEST,
+            *(f"{x.parent.name}/{x.name}" for x in paths if _OWN_NAME.fullmatch(x.name)),
+        }
 
 
 def _exchange(first: Path, second: Path) -> bool:

@@ -42,12 +42,13 @@ def command(
     from jedic.apps.benchmark import bench, inputs_or_made_up
     from jedic.autobuild import ensure_built
     from jedic.bundle.reader import Bundle, files_of
-    from jedic.files import refuse_overwriting
-    from jedic.runtime.timeline import write_trace
+    from jedic.overwriting import refuse_overwriting
+    from jedic.runtime.timeline import refuse_foreign_trace, write_trace
 
     opened = Bundle(bundle)
     refuse_overwriting(trace, [*files_of(opened), *(inputs or ()), *(plugin or ())])
     refuse_overwriting(trace, Source(inputs).files if inputs and trace else ())
+    refuse_foreign_trace(trace)
     with output.progress() as progress:
         ensure_built(opened, backend, plugins=plugin or (), progress=progress)
     with inputs_or_made_up(inputs or (), opened.manifest, app) as frames:

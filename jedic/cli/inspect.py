@@ -33,8 +33,8 @@ def command(
         return
 
     from jedic.compiler.options import Options
-    from jedic.files import refuse_overwriting
     from jedic.models import model_files
+    from jedic.overwriting import refuse_overwriting
     from jedic.report.html import write_page
     from jedic.report.inspection import inspect_model
     from jedic.report.models import model_json, model_text
@@ -51,7 +51,7 @@ def command(
 
 def _inspect_bundle(path: Path, as_json: bool, html: Optional[Path]) -> None:
     from jedic.bundle.reader import Bundle, files_of
-    from jedic.files import refuse_overwriting
+    from jedic.overwriting import refuse_overwriting
     from jedic.report.bundles import bundle_json, bundle_text
 
     bundle = Bundle(path)

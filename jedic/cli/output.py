@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from jedic.report.text import Text
 
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_CREDENTIALS = re.compile(r"(?<=[a-zA-Z]:/)[^/\s:]+:\S*@")  # as a path, a URL has one slash left
 _PIPED_WIDTH = 10_000  # a pipe gets whole lines
 
 
@@ -27,7 +28,8 @@ def say(text: str = "") -> None:
 
 
 def error(text: str) -> None:
-    _write(sys.stderr, f"error: {text}")
+    """A URL that was given in the place of a file loses its user and password."""
+    _write(sys.stderr, f"error: {_CREDENTIALS.sub('***@', text)}")
 
 
 def print_json(value: object) -> None:

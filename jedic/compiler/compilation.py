@@ -15,6 +15,7 @@ from jedic.bundle.report import Report
 from jedic.compiler.options import Options
 from jedic.errors import InputError, JedicError
 from jedic.ir import Graph
+from jedic.ir.wire import refuse_foreign_model
 from jedic.mapping import Assignment, Split
 from jedic.passes.embed.driver import check_embeddable
 from jedic.passes.int8.cache import Table
@@ -180,4 +181,5 @@ class Compilation:
         if (folder := self.options.dump_passes) is not None:
             for index, graph in enumerate(self._graphs()):
                 stage = f"-stage{index}" if self.stages else ""
-                graph.copy().save(Path(folder) / f"{number:02}-{name}{stage}.onnx")
+                refuse_foreign_model(path := Path(folder) / f"{number:02}-{name}{stage}.onnx")
+                graph.copy().save(path)

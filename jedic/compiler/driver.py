@@ -17,11 +17,14 @@ from jedic.compiler.compilation import Compilation, Pass
 from jedic.compiler.options import Options
 from jedic.compiler.passes import PASSES
 from jedic.errors import InputError
-from jedic.files import StrPath, refuse_overwriting
+from jedic.files import StrPath
 from jedic.ir import Graph
+from jedic.ir.wire import refuse_foreign_model
 from jedic.models import load_model, model_files, model_name
 from jedic.models.input_shapes import fix_inputs, parse_shapes
+from jedic.overwriting import refuse_overwriting
 from jedic.passes import embed, simplify
+from jedic.passes.outline import batch_size
 from jedic.runtime.host.libraries import check_onnxruntime
 
 _RARELY = 200_000  # allocations between collections
@@ -55,6 +58,7 @@ def _write_stages(
     model: StrPath | Graph, passes: Iterable[Pass], options: Options, draft: Draft
 ) -> Manifest:
     target = options.choose_target()
+    options.choose_dla(target)  # refuses --max-loadables before the model takes any memory
     scratch = draft.folder / "stages/scratch"  # so a killed run's is cleared with its draft
     compilation = Compilation(source_graph(model, options), target, options, draft, scratch)
     compilation.run(passes)
@@ -71,6 +75,7 @@ def convert(model: StrPath | Graph, output: StrPath, **options: Any) -> Graph:
     settings = Options.of(options)
     names = [settings.names] if isinstance(settings.names, (str, Path)) else []
     refuse_overwriting(output, [*model_files(model, settings.weights), *names])
+    refuse_foreign_model(Path(output))
     graph = source_graph(model, settings)
     simplify(graph)
     of_task = {key: getattr(settings, key) for key in ("app", "app_options", "names")}
@@ -87,11 +92,23 @@ def convert(model: StrPath | Graph, output: StrPath, **options: Any) -> Graph:
 def source_graph(model: StrPath | Graph, options: Options, *, shapes_only: bool = False) -> Graph:
     """Return a graph of our own for what the user named."""
     check_onnxruntime()  # now, as passes take its absence for a model that does not run
-    if not isinstance(model, Graph):
+    shapes = parse_shapes(options.input_shape)
+    # Twice, since a model's own batch is known only once it is loaded, and changing it runs it.
+    options.embedding.check_batch(
+        options.batch or next((x[0] for x in shapes.values() if len(x) == 4), 1)
+    )
+    if isinstance(model, Graph):
+        graph = _own_copy(model, options)
+    else:
         shape, batch = options.input_shape, options.batch
-        return load_model(
+        graph = load_model(
             model, options.weights, shape, batch, options.classes, shapes_only=shapes_only
         )
+    options.embedding.check_batch(batch_size(graph, options.batch))
+    return graph
+
+
+def _own_copy(model: Graph, options: Options) -> Graph:
     if options.weights is not None or options.classes is not None:
         raise InputError(
             "a graph already has its weights and classes.", "Give them to jedic.load instead."

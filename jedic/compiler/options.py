@@ -92,6 +92,9 @@ class Options(_StageKeywords):
         for name, largest in _LARGEST.items():
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, whole_number(f"--{name}", value, 1, largest))
+        for flag in stage_flags().values():  # now, as loading a model may already run it
+            for value in filter(None, stage_values(self.per_stage[flag.keyword])):
+                flag.read(flag.name, value)
         if self.max_latency is not None and not self.max_latency > 0:
             raise InputError(
                 f"--max-latency cannot be {self.max_latency}.", "Give milliseconds, like 33."

@@ -23,6 +23,7 @@ from jedic.doctor.probes.verdicts import verdict_probes
 from jedic.doctor.worker import Worker
 from jedic.errors import InputError, JedicError, Unavailable
 from jedic.files import cache_folder, write_bytes
+from jedic.overwriting import refuse_foreign
 from jedic.progress import Progress, no_progress
 from jedic.runtime.cuda.api import open_cuda
 from jedic.runtime.host.libraries import check_onnxruntime, onnxruntime_version
@@ -52,6 +53,7 @@ def write_report(path: Path, progress: Progress = no_progress) -> BoardReport:
     """Probe for ten minutes. If `path` has an unfinished report of this board, go on."""
     if path.exists() and not path.is_file():  # it is written again after each probe
         raise InputError(f"cannot write {path}: it is no plain file.", "Give the name of a file.")
+    refuse_foreign(path, rb'\A\{\s*"format": [0-9]+,\s*"machine": \{\s*"jedic":', "a report")
     machine = _describe_machine()
     probes = {probe.id: probe for probe in all_probes(machine["tensorrt"])}
     report = _unfinished(path, machine) or BoardReport(machine=machine, not_run=list(probes))

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import copy
 import logging
+import shutil
 from pathlib import Path
 from typing import Any, Sequence
 
@@ -25,13 +26,14 @@ from jedic.bundle.reader import Bundle, open_whole
 from jedic.compiler.stages import describe_stages
 from jedic.errors import InputError
 from jedic.export import nvinfer
-from jedic.export.scratch import scratch_in
+from jedic.export.folders import exporting
 from jedic.export.triton import export_triton
 from jedic.files import StrPath, link_or_copy
 from jedic.ir import Graph
 from jedic.ir.nodes import PRECISION, is_float
 from jedic.mapping import Assignment
 from jedic.models import load
+from jedic.overwriting import claim_name
 from jedic.passes.embed.deepstream import add_head, add_tail, needs_head
 from jedic.passes.embed.driver import name_outputs
 from jedic.passes.int8.cache import write_cache
@@ -42,7 +44,6 @@ from jedic.progress import Progress, no_progress
 from jedic.targets import find_target
 
 _CONFIGS = ("config_infer.txt", "config_inferserver.txt")
-_OWN = (*_CONFIGS, nvinfer.LABELS, nvinfer.MODEL, nvinfer.CACHE, nvinfer.REPOSITORY)
 _ENGINES = f"{nvinfer.MODEL}_b*.engine"  # DeepStream's, which it would go on using
 
 _log = logging.getLogger(__name__)
@@ -60,12 +61,9 @@ def export_deepstream(
     `plugins` and `progress` are for the plans that a bundle of several stages needs built again.
     """
     output = Path(output)
-    earlier = _earlier_export(output)
     with open_whole(path) as bundle:
-        app = _application(bundle)
-        with scratch_in(output) as scratch:
-            (new := Path(scratch, "new")).mkdir()
-            is_split = len(bundle.manifest.stages) > 1
+        app, is_split = _application(bundle), len(bundle.manifest.stages) > 1
+        with exporting(output) as new:
             if is_split:
                 config = _write_ensemble(
                     bundle, app, new, output, plugins=plugins, progress=progress
@@ -74,10 +72,9 @@ def export_deepstream(
                 config = _write_model(bundle, app, new)
             (new / _CONFIGS[is_split]).write_text(config, "utf-8")
             (new / nvinfer.LABELS).write_text(nvinfer.labels(app), "utf-8")
-            for old in earlier:
-                old.rename(Path(scratch, old.name))
-            for file in list(new.iterdir()):
-                file.rename(output / file.name)
+    for engine in () if is_split else list(output.glob(_ENGINES)):
+        engine.replace(stale := claim_name(engine.with_suffix(".stale")))
+        _log.info("%s was built from an earlier graph, and is now %s.", engine, stale.name)
     for difference in nvinfer.differences(app, bundle.manifest):
         _log.warning("%s", difference)
     return output / _CONFIGS[is_split]
@@ -138,7 +135,7 @@ def _write_ensemble(
     manifest = copy.deepcopy(bundle.manifest)
     has_plans = any(stage.plans for stage in manifest.stages)
     device = "cpu" if manifest.target == "cpu" else "gpu"
-    with Draft(folder.parent / "bundle") as draft:
+    with Draft(folder / "bundle") as draft:
         for file in manifest.files:
             if file.startswith("stages/"):
                 link_or_copy(bundle.path / file, draft.file(file))
@@ -153,6 +150,7 @@ def _write_ensemble(
     if has_plans:
         whole = autobuild.build(whole, linear=True, **build_options)
     name = export_triton(whole, folder / nvinfer.REPOSITORY, **build_options)
+    shutil.rmtree(whole.path)
     return nvinfer.server_config(app, manifest, name, output.absolute() / nvinfer.REPOSITORY)
 
 
@@ -181,16 +179,3 @@ def _stage(draft: Draft, graph: Graph, device: str) -> Stage:
     stage = msgspec.structs.replace(stage, onnx=f"stages/{graph.name}.onnx")
     graph.save(draft.file(stage.onnx))
     return stage
-
-
-def _earlier_export(output: Path) -> list[Path]:
-    """Return what is to be replaced. Someone else's file of the same name is an error."""
-    found = [output / name for name in _OWN if (output / name).exists()]
-    configs = [path for path in found if path.name in _CONFIGS]
-    is_own = [x.is_file() and x.read_bytes().startswith(nvinfer.MARK.encode()) for x in configs]
-    if found and not (configs and all(is_own)):
-        raise InputError(
-            f"{found[0]} exists and was not written by jedic, so it will not be replaced.",
-            "Choose another folder with -o.",
-        )
-    return [*found, *output.glob(_ENGINES)] if found else []

@@ -14,7 +14,7 @@ from jedic.errors import listed
 from jedic.export.pbtxt import Message, Word, to_text
 from jedic.passes.embed.deepstream import feed_of
 
-MARK = "# Written by jedic export deepstream.\n"
+_MARK = "# Written by jedic export deepstream.\n"
 MODEL, CACHE, LABELS, REPOSITORY = "model.onnx", "calibration.cache", "labels.txt", "triton"
 
 _PARSER = "NvDsInferParseCustomTfSSD"
@@ -72,7 +72,7 @@ def infer_config(
         }
     else:
         keys.update({"network-type": 1, "classifier-threshold": 0})
-    return MARK + "\n".join(
+    return _MARK + "\n".join(
         f"[{group}]\n" + "".join(f"{key}={value}\n" for key, value in settings.items())
         for group, settings in groups.items()
     )
@@ -112,7 +112,7 @@ def server_config(app: Application, manifest: Manifest, ensemble: str, repositor
     else:
         config["postprocess"]["classification"] = {"threshold": 0}
     control = {"process_mode": Word("PROCESS_MODE_FULL_FRAME")}
-    return MARK + to_text({"infer_config": config, "input_control": control})
+    return _MARK + to_text({"infer_config": config, "input_control": control})
 
 
 def labels(app: Application) -> str:

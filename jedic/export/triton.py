@@ -20,10 +20,11 @@ from jedic.bundle.plans import Plan
 from jedic.bundle.reader import Bundle, open_whole
 from jedic.errors import InputError
 from jedic.export.edges import with_plain_edges
+from jedic.export.folders import RECORD, exporting
 from jedic.export.pbtxt import Message, Word, to_text
-from jedic.export.scratch import scratch_in
 from jedic.files import StrPath
 from jedic.mapping import kind_of
+from jedic.overwriting import bears
 from jedic.progress import Progress, no_progress
 
 _MARK = "# Written by jedic export triton.\n"
@@ -58,26 +59,21 @@ def export_triton(
         raise InputError(f"{name!r} cannot name a model.", "Use letters, digits, '_' and '-'.")
     with open_whole(path) as bundle:
         name = name or _default_name(bundle.manifest.model)
-        earlier = _earlier_export(Path(output), name)
+        _refuse_other_models(Path(output), name, len(bundle.manifest.stages))
         with with_plain_edges(bundle, plugins=plugins, progress=progress) as plain:
-            _write_models(plain, Path(output), name, earlier)
+            _write_models(plain, Path(output), name)
     return name
 
 
-def _write_models(bundle: Bundle, output: Path, name: str, earlier: list[Path]) -> None:
+def _write_models(bundle: Bundle, output: Path, name: str) -> None:
     manifest = bundle.manifest
     models = [_model(f"{name}_stage{i}", manifest, s) for i, s in enumerate(manifest.stages)]
     ensemble = _ensemble(name, manifest, models)
-    with scratch_in(output) as scratch:
-        new = Path(scratch)
+    with exporting(output, f"{name}/{RECORD}") as new:
         _write_config(new / name, ensemble)
         for model in models:
             _write_config(new / model.name, _stage_config(model))
             _copy_files(bundle, model, new / model.name / "1")
-        for folder in earlier:
-            folder.rename(new / f"{folder.name}.old")
-        for folder_name in (*(model.name for model in models), name):
-            (new / folder_name).rename(output / folder_name)
     _warn(models)
 
 
@@ -167,17 +163,14 @@ def _write_config(folder: Path, config: Message) -> None:
     (folder / "config.pbtxt").write_text(_MARK + to_text(config), "ascii")
 
 
-def _earlier_export(output: Path, name: str) -> list[Path]:
-    """Return the folders to replace. Someone else's model of the same name is an error."""
-    folders = [p for p in output.glob(f"{name}*") if re.fullmatch(rf"{name}(_stage\d+)?", p.name)]
-    for folder in folders:
-        config = folder / "config.pbtxt"
-        if not (config.is_file() and config.read_bytes().startswith(_MARK.encode())):
+def _refuse_other_models(output: Path, name: str, stages: int) -> None:
+    """Our files would mix with those of someone else's model of the same name."""
+    for folder in (output / name, *(output / f"{name}_stage{index}" for index in range(stages))):
+        if folder.exists() and not bears(folder / "config.pbtxt", re.escape(_MARK.encode())):
             raise InputError(
                 f"{folder} exists and was not written by jedic, so it will not be replaced.",
                 "Choose another --name, or another folder with -o.",
             )
-    return folders
 
 
 def _default_name(model: str) -> str:

@@ -14,7 +14,7 @@ import onnx_graphsurgeon as gs
 
 from jedic.arrays import Array
 from jedic.ir.nodes import attributes, is_standard, walk, writes
-from jedic.ir.wire import is_large
+from jedic.ir.wire import PRODUCER, is_large
 
 Opsets = Mapping[str, int]  # version by domain; the standard one is ""
 
@@ -30,7 +30,7 @@ def export_model(
     used = {"", *(node.domain for node in walk(nodes) if not is_standard(node))}
     imports = [onnx.helper.make_opsetid(domain, opsets.get(domain, 1)) for domain in sorted(used)]
     oldest = onnx.helper.find_min_ir_version_for(imports, ignore_unknown=True)
-    model = onnx.ModelProto(ir_version=max(oldest, 8), producer_name="jedic", opset_import=imports)
+    model = onnx.ModelProto(ir_version=max(oldest, 8), producer_name=PRODUCER, opset_import=imports)
     constants = _fill(model.graph, name, nodes, inputs, outputs, {})
     weights = {name: array for name, array in constants.items() if is_large(array)}
     _add_initializers(model.graph, {n: a for n, a in constants.items() if n not in weights})

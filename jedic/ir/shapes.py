@@ -227,7 +227,7 @@ def _check_size(node: gs.Node) -> None:
         if is_too_wide or (is_standard(node) and min(sizes, default=0) < 0):
             raise _misfit(node, f"its result would be {shape_text(tensor.shape)}")
         if math.prod(sizes) > limits.TENSOR_ELEMENTS:
-            raise InputError(
+            raise limits.OverLimit(
                 f"{describe(node)} gives a tensor of {shape_text(tensor.shape)}, over the limit "
                 f"of {limits.TENSOR_ELEMENTS:,} elements.",
                 "Use a smaller input or batch.",

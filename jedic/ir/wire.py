@@ -18,9 +18,11 @@ from google.protobuf.message import DecodeError
 from jedic.arrays import Array
 from jedic.errors import InputError
 from jedic.files import inside, replacing
+from jedic.overwriting import foreign, refuse_foreign
 from jedic.text import require_file
 
 LARGE_BYTES = 4096  # smaller tensors may be shapes, which tools expect to find inline
+PRODUCER = "jedic"
 SINGLE_FILE_BYTES = 2**31 - 2**26
 
 # Field numbers in onnx.proto: ModelProto.graph, GraphProto.initializer, TensorProto.raw_data.
@@ -73,10 +75,17 @@ def write_model(path: Path, model: onnx.ModelProto, weights: Mapping[str, Array]
     """
     if not fits_one_file(model, weights):
         data = path.with_name(path.name + ".data")
+        if data.exists() and not path.exists():
+            raise foreign(data, f"the weights of {path.name}")
         model.graph.initializer.extend(_write_external_data(data, weights))
         weights = {}
     with replacing(path) as file:
         write_one_file(file, model, weights)
+
+
+def refuse_foreign_model(path: Path) -> None:
+    """Refuse to replace a file that does not open with ONNX's IR version and our producer name."""
+    refuse_foreign(path, rb"(?s)\A\x08.\x12." + PRODUCER.encode(), "a model")
 
 
 def fits_one_file(model: onnx.ModelProto, weights: Mapping[str, Array]) -> bool:

@@ -15,6 +15,7 @@ from jedic.files import StrPath, refuse_folder, write_bytes
 from jedic.jedi.compiling import compile_instances
 from jedic.jedi.config import Settings, read_config
 from jedic.jedi.results import Stretch, open_parts
+from jedic.overwriting import refuse_foreign
 from jedic.progress import Progress, no_progress
 
 _RESULTS = "coco_results.json"  # JEDI always writes them
@@ -40,6 +41,7 @@ def run_config(
     sources = [Stretch(settings) for settings in instances]
     named = [Path(config), *(path for each in instances for path in each.paths.values())]
     _check_outputs(outputs, [*named, *(file for source in sources for file in source.files)])
+    refuse_foreign(time_file, rb"\A[0-9]+\.[0-9]{6}\n\Z", "a time")
     bundles = compile_instances(instances, progress)
     with ExitStack() as opened:
         writers, files = open_parts(results, instances, bundles, sources, opened)

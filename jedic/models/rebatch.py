@@ -17,6 +17,7 @@ from jedic.ir.nodes import describe, is_op, is_static, layer_of, operand, writes
 from jedic.ir.probes import fragile_tensors
 from jedic.ir.samples import sample_inputs
 from jedic.ir.shapes import ShapeInference
+from jedic.limits import OverLimit
 
 _ALONG_AN_AXIS = {  # and their default
     "ArgMax": 0, "ArgMin": 0, "Hardmax": -1, "LogSoftmax": -1, "LpNormalization": -1,
@@ -44,6 +45,8 @@ def rebatch(graph: Graph, old: int, new: int) -> None:
                 tensor.shape = None
             shapes.visit(node)
         graph.refresh()
+    except OverLimit:
+        raise
     except InputError as error:
         raise _tied_to_batch(graph, old, error.message) from None
     _check_frames_stay_apart(original, graph, old, new)

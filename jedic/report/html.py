@@ -9,11 +9,13 @@ from typing import Iterator, Sequence
 from jedic.bundle.report import Candidate
 from jedic.files import StrPath, write_bytes
 from jedic.ir.nodes import shape_text
+from jedic.overwriting import refuse_foreign
 from jedic.report.inspection import Inspection, LayerFacts
 from jedic.wording import amount, counted, size
 
 _ROW = 22  # pixels, as in page.css
 _GUTTER = 120
+_GENERATOR = '<meta name="generator" content="jedic">'
 _LEGEND = {
     "native": "DLA",
     "rewritten": "DLA, after a rewrite",
@@ -23,6 +25,7 @@ _LEGEND = {
 
 
 def write_page(inspection: Inspection, path: StrPath) -> None:
+    refuse_foreign(path, _GENERATOR.encode(), "a page")
     layers = inspection.layers
     total = sum(layer.macs for layer in layers)
     on_dla = sum(layer.macs for layer in layers if _colour(layer) in ("native", "rewritten"))
@@ -42,6 +45,7 @@ def write_page(inspection: Inspection, path: StrPath) -> None:
     page = f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
+{_GENERATOR}
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <title>{escape(inspection.model)}</title>

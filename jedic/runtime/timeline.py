@@ -11,6 +11,7 @@ from typing import Any, Callable, NamedTuple, Sequence, TypeVar
 from typing_extensions import ParamSpec
 
 from jedic.files import write_bytes
+from jedic.overwriting import refuse_foreign
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -55,6 +56,10 @@ def _nvtx() -> tuple[Callable[..., None], Callable[..., None]] | None:
     return nvtx.push_range, nvtx.pop_range
 
 
+def refuse_foreign_trace(path: Path | None) -> None:
+    refuse_foreign(path, rb'"writer": "jedic"}\Z', "a trace")
+
+
 def write_trace(path: Path, spans: Sequence[Span]) -> None:
     """Each device is a process, with a thread for each stream or worker."""
     origin = min(span.start for span in spans)
@@ -82,7 +87,10 @@ def write_trace(path: Path, spans: Sequence[Span]) -> None:
                 "args": {"batch": span.batch},
             }
         )
-    write_bytes(path, json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}).encode())
+    write_bytes(
+        path,
+        json.dumps({"traceEvents": events, "displayTimeUnit": "ms", "writer": "jedic"}).encode(),
+    )
 
 
 def _name(what: str, name: str, **where: int) -> dict[str, Any]:

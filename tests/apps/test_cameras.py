@@ -7,7 +7,7 @@ import socket
 import threading
 import time
 import tracemalloc
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
@@ -16,9 +16,10 @@ import pytest
 
 import jedic
 from jedic.apps import Source, run_bundle, runner
-from jedic.apps.io import camera, video
+from jedic.apps.io import camera, decoding
 from jedic.apps.metrics import parse_address
-from tests.apps.test_run import read_lines, write_clip
+from tests.apps.clips import seconds_of, write_clip
+from tests.apps.test_run import read_lines
 from tests.apps.watching import PATIENCE, level_meter, watching
 from tests.doubles.camera import HttpCamera
 
@@ -44,7 +45,7 @@ def serve(monkeypatch):
 
 
 def test_eight_cameras_go_on_while_one_is_off_and_one_stalls(meter, serve, monkeypatch, caplog):
-    monkeypatch.setattr(video, "STALL", PATIENCE)  # so that a busy machine stalls no other
+    monkeypatch.setattr(camera, "STALL", PATIENCE)  # so that a busy machine stalls no other
     cameras = [serve(20 + 25 * index) for index in range(8)]
     source = Source([each.url for each in cameras])
     killed, stalled = source.cameras[:2]
@@ -121,21 +122,52 @@ def test_a_run_whose_only_camera_never_opens_is_refused(cli, meter, serve):
     assert "address, path and password" in cli("run", meter, dead.url, status=2).err
 
 
-def test_a_silent_rtsp_server_is_not_handed_to_opencv_again(monkeypatch):
-    opened = []
-
-    def refuse(address, name):
-        opened.append(address)
-        raise jedic.InputError("cannot open it.")
-
+@pytest.mark.parametrize("scheme", ["rtsp", "http"])
+def test_a_camera_that_never_answers_is_given_up(monkeypatch, scheme):
     monkeypatch.setattr(camera, "PAUSES", (0,))
-    monkeypatch.setattr(video, "STALL", 0.05)
-    monkeypatch.setattr(video, "Video", refuse)
+    monkeypatch.setattr(decoding, "OPENING", 0.05)
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        url = f"rtsp://me:hush@127.0.0.1:{silent.getsockname()[1]}/video"
-        with pytest.raises(camera.SourceLost, match="does not answer"):
-            next(Source(url, retries=2).frames([], 1))
-    assert opened == [url]
+        url = f"{scheme}://me:hush@127.0.0.1:{silent.getsockname()[1]}/video"
+        with pytest.raises(camera.SourceLost, match="does not answer") as lost:
+            next(Source(url, retries=1).frames([], 1))
+    assert "hush" not in str(lost.value)
+
+
+def test_cameras_that_never_answer_delay_no_other(serve, monkeypatch):
+    monkeypatch.setattr(decoding, "OPENING", 10 * PATIENCE)
+    good = serve(fps=100, frames_per_connection=4)
+    with ExitStack() as opened:
+        silent = [opened.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(8)]
+        source = Source([*(f"http://127.0.0.1:{x.getsockname()[1]}/" for x in silent), good.url])
+        frames = opened.enter_context(closing(source.frames([], 1)))
+        next(frames)
+        for server in silent:  # so all eight are in the middle of opening
+            opened.enter_context(server.accept()[0])
+        connections = good.connections
+        while good.connections < connections + 2:
+            assert next(frames).source == 8
+
+
+@pytest.mark.parametrize("draw", ["clips", "clips/video.mp4"])
+def test_a_restarted_service_keeps_its_recordings_and_results(cli, meter, serve, pictures, draw):
+    url, outputs = serve(fps=50).url, ["-r", "r.jsonl", "--draw", draw]
+    cli("run", meter, url, *outputs, "--limit", 6)
+    first = Path("clips/video.mp4").read_bytes()
+
+    cli("run", meter, url, *outputs, "--limit", 4)
+    cli("run", meter, write_clip("video.avi", 3), *outputs)
+
+    assert Path("clips/video.mp4").read_bytes() == first
+    names = ["video.mp4", "video.1.mp4", "video.2.mp4"]
+    assert [len(seconds_of(f"clips/{name}")) for name in names] == [6, 4, 3]
+    assert [len(read_lines(name)) for name in ("r.1.jsonl", "r.2.jsonl", "r.jsonl")] == [6, 4, 3]
+
+
+def test_a_recording_keeps_the_times_of_capture(cli, meter, serve):
+    cli("run", meter, serve(fps=10).url, "-r", "r.jsonl", "--draw", "x.mp4", "--limit", 5)
+
+    times = [record["time"] for record in read_lines("r.jsonl")]
+    assert seconds_of("x.mp4") == pytest.approx([time - times[0] for time in times], abs=0.02)
 
 
 def test_pauses_grow_and_a_frame_resets_them(serve, monkeypatch):

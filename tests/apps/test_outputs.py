@@ -40,13 +40,15 @@ def photos(tmp_path):
 def test_a_video_that_does_not_fit_on_the_disk_fails_the_run(detector, photos, tmp_path, ending):
     drawn, limits = tmp_path / f"drawn.{ending}", resource.getrlimit(resource.RLIMIT_FSIZE)
     assert run_bundle(detector, photos, draw=drawn).status == 0
+    before = drawn.read_bytes()
     with jedic.Pipeline(detector) as pipeline:
         resource.setrlimit(resource.RLIMIT_FSIZE, (drawn.stat().st_size // 2, limits[1]))
         try:
-            with pytest.raises(jedic.JedicError, match="of 6 frames could be written"):
+            with pytest.raises(jedic.JedicError, match="cannot write the video"):
                 run_bundle(pipeline, photos, draw=drawn)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert drawn.read_bytes() == before
 
 
 @pytest.mark.parametrize(("before", "status"), [(signal.SIG_DFL, 130), (signal.SIG_IGN, 0)])

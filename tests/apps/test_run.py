@@ -18,6 +18,7 @@ import jedic
 from jedic.apps import Source, Statistics, Writer, run_bundle
 from jedic.apps.evaluation.shapes import write_dataset
 from jedic.apps.io import saving
+from tests.apps.clips import write_clip
 
 
 def read(path):
@@ -278,21 +279,6 @@ def test_results_never_replace_a_file_of_the_bundle(cli, detector, pictures):
     manifest = jedic.Bundle(detector).path / "manifest.json"
     assert "overwrite" in cli("run", detector, pictures, "-r", manifest, status=2).err
     jedic.Bundle(detector).check()
-
-
-def write_clip(path, frames):
-    video = cv2.VideoWriter(str(path), int.from_bytes(b"MJPG", "little"), 10, (64, 48))
-    for seed in range(frames):
-        video.write(np.random.RandomState(seed).randint(0, 256, (48, 64, 3), np.uint8))
-    video.release()
-    return Path(path)
-
-
-def test_a_video_that_is_cut_short_gets_a_warning(cli, detector):
-    clip = write_clip("clip.avi", 40)
-    assert "cut short" not in cli("run", detector, clip).err
-    clip.write_bytes(clip.read_bytes()[: clip.stat().st_size // 2])
-    assert "of the 40 frames that it states" in cli("run", detector, clip).err
 
 
 def test_paths_that_are_not_utf8_serve_for_bundles_and_videos(cli):

@@ -72,7 +72,7 @@ def tegrastats(tmp_path, monkeypatch):
 
 
 def test_a_recording_replaces_the_log_and_ends_its_process(tegrastats, tmp_path):
-    (tmp_path / "power.log").write_text("old\n")
+    (tmp_path / "power.log").write_text(f"{ORIN} old\n")
     with recording(tmp_path / "power.log") as power:
         while power.samples < 3:
             time.sleep(0.01)

@@ -198,3 +198,31 @@ def test_a_usual_slip_gets_the_right_hint(cli, command, hint):
 def test_a_duplicated_stage_shows_the_streams_that_it_gets(cli, model):
     out = cli("compile", model, "--split", "dla0+dla1:gpu@layer0", "--streams", 3).out
     assert re.findall(r" fp16 +(\d)", out) == ["4", "3"]
+
+
+@pytest.mark.parametrize("command", ["compile {}", "run {} photo.jpg", "inspect {}", "verify {}"])
+def test_a_url_in_the_place_of_a_file_shows_no_password(cli, command):
+    assert "hush" not in cli(*command.format("rtsp://me:hush@127.0.0.1/1").split(), status=2).err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--batch 4096 --frame-size 1920x1080", "a batch of at most 345"),
+        ("--input-shape 512x8x16x16 --frame-size 1920x1080", "a batch of at most 345"),
+        ("--batch 4096 --streams 65", "from 1 to 64"),
+        ("--batch 4096 --target orin --max-loadables 17", "from 1 to 16"),
+        ("--batch 4096 --input-shape 1x8x16x4096", "over the limit"),
+    ],
+)
+def test_input_past_a_limit_is_refused_before_anything_runs(
+    cli, model, monkeypatch, flags, message
+):
+    monkeypatch.delattr("onnxruntime.InferenceSession")
+    assert message in cli("compile", model, *flags.split(), status=2).err
+
+
+def test_a_batch_that_is_too_large_further_in_is_not_blamed_on_the_model(cli):
+    cli("convert", "zoo:shapes", "-o", "x.onnx", "--input-shape", "1x3x416x416")
+    err = cli("compile", "x.onnx", "--batch", 4096, status=2).err
+    assert ("over the limit" in err, "works only with" in err) == (True, False)

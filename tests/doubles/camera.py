@@ -12,8 +12,9 @@ import numpy as np
 class HttpCamera:
     """Every pixel of its frames is `level`. Given a `file`, it serves that instead."""
 
-    def __init__(self, level=0, fps=20, frames_per_connection=None, file=None):
+    def __init__(self, level=0, fps=20, frames_per_connection=None, file=None, delay=0):
         self.level, self.fps, self.file = level, fps, file
+        self.delay = delay  # seconds before it answers
         self.frames_per_connection = frames_per_connection
         self.connections = 0
         self.is_on = True  # off, it drops its connections and refuses new ones
@@ -41,6 +42,7 @@ class HttpCamera:
 
     def _answer(self, request):
         self.connections += 1
+        time.sleep(self.delay)
         request.send_response(200 if self.is_on else 503)
         if self.file is not None:
             request.send_header("Content-Length", str(len(self.file)))

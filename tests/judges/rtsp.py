@@ -15,7 +15,7 @@ PACKAGES = (
     "gstreamer1.0-plugins-ugly", "gstreamer1.0-libav",
 )  # fmt: skip
 # What jedic.apps imports, but for OpenCV. Debian's is built against NumPy 1.
-_RUNTIME = "faster-coco-eval ftfy msgspec numpy<2 onnxruntime pillow pyyaml typing-extensions"
+_RUNTIME = "av faster-coco-eval ftfy msgspec numpy<2 onnxruntime pillow pyyaml typing-extensions"
 
 
 def require_packages():

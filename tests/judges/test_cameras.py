@@ -4,14 +4,16 @@ import json
 import signal
 import subprocess
 import time
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from jedic.apps import Source
-from tests.apps.test_run import write_clip
+from tests.apps.clips import write_clip
 from tests.apps.watching import level_meter, watching
+from tests.doubles.camera import HttpCamera
 from tests.judges import rtsp
 from tests.judges.installing import CHECKOUT
 
@@ -105,6 +107,17 @@ def test_eight_streams_with_one_killed_and_one_stalled(meter, serve):
     assert (holdings[-1] - holdings[0] <= [2, 2, 15]).all()
 
 
+def test_48_cameras_that_are_slow_to_open_come_up_together(meter):
+    with ExitStack() as serving:
+        cameras = [serving.enter_context(closing(HttpCamera(fps=5, delay=3))) for _ in range(48)]
+        start = time.time()
+        with watching(meter, [camera.url for camera in cameras]) as run:
+            run.wait_for_more(range(48), 1)
+
+    print(f"all were up after {max(x[0].time for x in run.frames.values()) - start:.1f} s")
+    assert [camera.connections for camera in cameras] == [1] * 48
+
+
 @pytest.mark.parametrize("max_wait", [0.04, 0.3])
 def test_a_slow_source_waits_no_longer_than_max_wait(meter, serve, max_wait):
     """Eight frames would take 1.4 s to come. The pipeline's own latency is that with no wait."""
@@ -122,10 +135,12 @@ def test_a_slow_source_waits_no_longer_than_max_wait(meter, serve, max_wait):
     "ending",
     [
         *(f"video/x-raw,format={x} ! appsink" for x in ("NV12", "I420", "YV12", "UYVY", "BGR")),
+        *(f"video/x-raw,format={x} ! appsink" for x in ("BGRx", "RGBA", "RGBx", "RGB")),
+        "video/x-raw,format=RGBA ! identity ! appsink",
         "video/x-raw,format=NV12 ! identity ! appsink",
     ],
 )
-def test_yuv_pipelines_give_colour_frames_and_end(read, ending):
+def test_pipelines_of_any_format_give_colour_frames_and_end(read, ending):
     source = "videotestsrc num-buffers=5 pattern=solid-color foreground-color=0xffe67814"
     outcome = read(f"{source} ! video/x-raw,width=320,height=240 ! identity ! {ending}")
 
@@ -138,7 +153,7 @@ def test_yuv_pipelines_give_colour_frames_and_end(read, ending):
 def test_the_jetson_pipeline_plays_with_another_decoder_and_falls_back_without(
     read, serve, decoder
 ):
-    outcome = read(serve(100).url.replace("//", "//me:hush@"), decoder)
+    outcome = read(serve(100).url.replace("//", "//me:hush@hush@"), decoder)
 
     _, shape, pixel = json.loads(outcome.stdout)
     assert shape == [240, 320, 3]
@@ -154,6 +169,14 @@ def test_the_jetson_pipeline_plays_every_frame_of_a_file(read, tmp_path):
 
     assert json.loads(outcome.stdout)[:2] == [12, [48, 64, 3]]
     assert "decoded on the CPU" not in outcome.stderr
+
+
+def test_the_cpu_takes_up_a_file_where_the_jetson_pipeline_stops(read, tmp_path):
+    outcome = read(
+        write_clip(tmp_path / "clip.avi", 12), "jpegdec ! identity eos-after=5 ! videoconvert"
+    )
+
+    assert json.loads(outcome.stdout)[:2] == [12, [48, 64, 3]]
 
 
 def test_a_pipeline_that_fails_shows_no_password(read, serve):

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jedic.files import write_bytes
+from jedic.overwriting import foreign
 
 NAMES = ("circle", "square", "triangle")
 
@@ -53,15 +54,22 @@ def write_dataset(folder: Path, count: int, seed: int) -> Path:
     for number in range(1, count + 1):
         picture, labels = paint(random)
         name, (height, width) = f"{number:04}.jpg", picture.shape[:2]
-        write_bytes(folder / name, cv2.imencode(".jpg", picture)[1].tobytes())
+        _write_again(folder / name, cv2.imencode(".jpg", picture)[1].tobytes())
         images.append({"id": number, "file_name": name, "width": width, "height": height})
         for kind, box in labels:
             place = {"image_id": number, "bbox": box, "area": box[2] * box[3], "iscrowd": 0}
             annotations.append({"id": len(annotations) + 1, "category_id": kind, **place})
     categories = [{"id": index, "name": name} for index, name in enumerate(NAMES)]
     dataset = {"images": images, "annotations": annotations, "categories": categories}
-    write_bytes(folder / "annotations.json", json.dumps(dataset).encode())
+    _write_again(folder / "annotations.json", json.dumps(dataset).encode())
     return folder / "annotations.json"
+
+
+def _write_again(path: Path, content: bytes) -> None:
+    """A seed always gives the same files, so any other is someone else's."""
+    if path.exists() and not (path.is_file() and path.read_bytes() == content):
+        raise foreign(path, "a generated file")
+    write_bytes(path, content)
 
 
 def _background(random: np.random.Generator, width: int, height: int) -> NDArray[Any]:

@@ -3,24 +3,20 @@
 from __future__ import annotations
 
 import logging
-import threading
 from contextlib import closing
 from itertools import islice
 from time import perf_counter, time
-from typing import Callable
 
-from jedic.apps.io import rtsp, video
-from jedic.apps.io.addresses import public_name
-from jedic.apps.io.frame import Frame
+from jedic.apps.io.damage import Damage
+from jedic.apps.io.frame import USUAL_FPS, Frame
 from jedic.apps.io.merging import Lane
-from jedic.errors import InputError, JedicError, first_line
+from jedic.apps.io.reader import STALL, Reader
+from jedic.apps.io.video import open_live
+from jedic.errors import InputError, JedicError
 
 PAUSES = (0.02, 0.5, 1.0, 2.0, 4.0)  # seconds before each retry in a row; the last repeats
 
-_OPENING = 60.0  # seconds; OpenCV opens one stream at a time, so this may include others' waits
-_MOST_STUCK = 4  # threads of one source, in calls that have not returned
 _BEHIND = 200  # frames in a row that had to wait for the pipeline
-_POLL = 0.1
 
 _log = logging.getLogger(__name__)
 
@@ -35,10 +31,11 @@ class Camera:
     def __init__(self, index: int, address: str, name: str, retries: int | None) -> None:
         self.index, self.name = index, name
         self.frames = self.dropped = self.reconnections = 0
+        self.damage = Damage()
         self.is_up = False
-        self.patience = video.STALL
+        self.patience = STALL
         self._address, self._retries = address, retries
-        self._stuck: list[_Connection] = []
+        self._timestamp = self._captured = 0.0  # of the latest frame
         self._first = 0  # the number of this run's first frame
         self._waits = 0
 
@@ -47,7 +44,7 @@ class Camera:
         failures, self._first = 0, self.frames
         while True:
             before = self.frames
-            fault = self._connect(lane, is_retry=failures > 0)
+            fault = self._connect(lane)
             self.is_up = False
             if fault is None or lane.closed.is_set():
                 return
@@ -64,43 +61,38 @@ class Camera:
             if lane.closed.wait(PAUSES[min(failures, len(PAUSES)) - 1]):
                 return
 
-    def _connect(self, lane: Lane[Frame], *, is_retry: bool) -> JedicError | None:
+    def _connect(self, lane: Lane[Frame]) -> JedicError | None:
         """Return what ended the connection, or None if the stream is over."""
-        self._stuck = [connection for connection in self._stuck if connection.is_alive()]
-        if len(self._stuck) >= _MOST_STUCK or (
-            is_retry and rtsp.is_silent(self.name, self.patience)
-        ):
-            return JedicError(f"{self.name} does not answer.")
-        connection = _Connection(lambda connection: self._read(connection, lane))
-        connection.start()
-        while connection.is_alive():
-            connection.join(_POLL)
-            if connection.give_up_if_late():
-                self._stuck.append(connection)
-                return JedicError(f"{self.name} has stalled.")
-            if lane.closed.is_set():
-                connection.join(self.patience)  # so that the device is free for the next run
-                return None
-        return connection.fault
-
-    def _read(self, connection: _Connection, lane: Lane[Frame]) -> JedicError | None:
-        opened, is_new = video.Video(self._address, self.name), True
-        with closing(opened.images()) as images:
-            # A stream with an end starts over, so what has been seen of it is passed by.
-            for image in islice(images, self.frames - self._first if opened.has_end else 0, None):
-                now = time(), perf_counter()
-                if not connection.allow(None):  # a busy pipeline is no stall
-                    return None
-                if is_new:
-                    self._come_up()
-                frame = Frame(0, self.name, image, self.frames, opened.fps, self.index, *now)
-                self.frames, is_new = self.frames + 1, False
-                if not self._hand_over(frame, lane, can_wait=opened.has_end):
-                    return None
-                connection.allow(self.patience)
-        if opened.is_over:
+        before = self.frames
+        try:
+            with closing(open_live(self._address, self.name, self.patience)) as reader:
+                self._read(reader, lane)
+        except JedicError as error:  # without its traceback, which holds the decoder's memory
+            return JedicError(error.message, *error.hints)
+        except Exception as error:  # without its text, which may hold the address
+            return JedicError(f"{self.name} cannot be read ({type(error).__name__}).")
+        if reader.is_over and self.frames > self._first:
             return None
-        return JedicError(f"{self.name} {'gave no frames' if is_new else 'has dropped'}.")
+        return JedicError(
+            f"{self.name} {'has dropped' if self.frames > before else 'gave no frames'}."
+        )
+
+    def _read(self, reader: Reader, lane: Lane[Frame]) -> None:
+        # A stream with an end starts over, so what has been seen of it is passed by.
+        seen = self.frames - self._first if reader.has_end else 0
+        for decoded in islice(reader.frames(), seen, None):
+            unix, now = time(), perf_counter()
+            if not self.is_up:
+                self._come_up()
+            if self.frames > self._first:
+                passed = 1 / (reader.fps or USUAL_FPS) if reader.has_end else now - self._captured
+                self._timestamp += decoded.interval or passed
+            number, self.frames, self._captured = self.frames, self.frames + 1, now
+            if self.damage.admits(decoded, self.name, number):
+                origin = number, reader.fps, self.index, unix, now, self._timestamp
+                self._hand_over(Frame(0, self.name, decoded.image, *origin), lane, reader.has_end)
+            if lane.closed.is_set():
+                return
 
     def _come_up(self) -> None:
         self.is_up = True
@@ -108,9 +100,9 @@ class Camera:
             self.reconnections += 1
             _log.info("%s is back.", self.name)
 
-    def _hand_over(self, frame: Frame, lane: Lane[Frame], *, can_wait: bool) -> bool:
+    def _hand_over(self, frame: Frame, lane: Lane[Frame], can_wait: bool) -> None:
         was_full: list[bool] = []
-        is_wanted = lane.put(frame, lambda: was_full.append(True))
+        lane.put(frame, lambda: was_full.append(True))
         if lane.drops:
             self.dropped += len(was_full)
         elif not can_wait and self._waits < _BEHIND:
@@ -121,35 +113,3 @@ class Camera:
                     "says. To keep up, add: --drop-oldest",
                     self.name,
                 )
-        return is_wanted
-
-
-class _Connection(threading.Thread):
-    """Not every OpenCV can time a read out, so it happens on a thread that can be left behind."""
-
-    def __init__(self, read: Callable[[_Connection], JedicError | None]) -> None:
-        super().__init__(name="jedic capture", daemon=True)
-        self.fault: JedicError | None = None
-        self._read, self._deciding = read, threading.Lock()
-        self._deadline: float | None = perf_counter() + _OPENING
-        self._is_given_up = False
-
-    def run(self) -> None:
-        try:
-            self.fault = self._read(self)
-        except JedicError as error:  # without its traceback, which holds the capture open
-            self.fault = JedicError(error.message, *error.hints)
-        except Exception as error:
-            self.fault = JedicError(f"a source cannot be read: {public_name(first_line(error))}.")
-
-    def allow(self, seconds: float | None) -> bool:
-        """Set how long the next step may take. Return False if it is too late for that."""
-        with self._deciding:
-            self._deadline = None if seconds is None else perf_counter() + seconds
-            return not self._is_given_up
-
-    def give_up_if_late(self) -> bool:
-        with self._deciding:
-            is_late = self._deadline is not None and perf_counter() > self._deadline
-            self._is_given_up = is_late and self.is_alive()
-            return self._is_given_up

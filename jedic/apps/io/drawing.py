@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 from collections import Counter
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Iterable
+from typing import TYPE_CHECKING, Any, Iterable
 
 import cv2
 
 from jedic.apps.images import Image, full_pixels
-from jedic.apps.io.frame import Frame
+from jedic.apps.io.frame import USUAL_FPS, Frame
 from jedic.apps.io.listing import IMAGES, VIDEOS, suffix
 from jedic.apps.io.sources import Source
 from jedic.apps.io.writer import Writer
@@ -20,18 +22,59 @@ from jedic.apps.results import Result
 from jedic.apps.results.painting import YELLOW, label
 from jedic.apps.tasks.application import Application
 from jedic.arrays import Array
-from jedic.errors import InputError, JedicError
-from jedic.files import StrPath, refuse_overwriting, utf8_path, write_bytes
+from jedic.errors import InputError
+from jedic.files import StrPath, replacing
+from jedic.overwriting import bears, claim_name, refuse_foreign, refuse_overwriting
+
+if TYPE_CHECKING:
+    from jedic.apps.io.recording import Recording
 
 _SLIDESHOW_FPS = 5.0
-_NAME_BYTES = 255  # the longest file name
-_CODECS = {".avi": "MJPG", ".mjpeg": "MJPG", ".mjpg": "MJPG", ".webm": "VP80"}
+_NAME_BYTES = 240  # of the 255 that a file's name may have, leaving room for a number
+# In a file's metadata. A drawing can be made again, and so may be replaced; a recording cannot.
+_DRAWN, _RECORDED = "Drawn by jedic", "Recorded by jedic"
+_SOFTWARE_TAG = 0x0131
+_PICTURES: dict[str, dict[str, Any]] = {
+    ".jpg": {"format": "JPEG", "quality": 95},
+    ".jpeg": {"format": "JPEG", "quality": 95},
+    ".png": {"format": "PNG", "compress_level": 1},
+    ".tiff": {"format": "TIFF"},
+}
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Video:
+    """A video being written. The inputs that it shows follow one another."""
+
+    recording: Recording
+    playing: Frame | None = None  # the latest, without its pixels
+    offset: float = 0.0  # from the input's time to the video's
+    end: float = 0.0
+
+    def write(self, frame: Frame, canvas: Array) -> None:
+        if not self.goes_on_with(frame):
+            self.offset = self.end - (frame.timestamp or 0)
+        start = self.offset + (frame.timestamp or 0)
+        seconds = 1 / (_rate(frame) or USUAL_FPS)
+        self.recording.write(canvas, start, seconds)
+        self.playing, self.end = frame._replace(content=None), start + seconds
+
+    def goes_on_with(self, frame: Frame) -> bool:
+        before = self.playing
+        return (
+            before is not None
+            and before.name == frame.name
+            and (frame.number or 0) > (before.number or 0)
+        )
 
 
 class Drawing(Writer):
     """`path` is one video for all frames, or a folder with a file for each image and video.
 
     Sources that run at once never share a video: each name then ends in the source's number.
+    With `append`, no earlier video is replaced.
     """
 
     def __init__(
@@ -41,9 +84,10 @@ class Drawing(Writer):
         source: Source,
         *,
         seeded: bool = False,
+        append: bool = False,
         read: Iterable[StrPath] = (),
     ) -> None:
-        self._path, self._app, self._seeded = path, app, seeded
+        self._path, self._app, self._seeded, self._appends = path, app, seeded, append
         self._is_video = suffix(path) in VIDEOS
         if not app.takes_images:
             raise InputError("there is nothing to draw for bare tensors.", "Leave --draw out.")
@@ -57,11 +101,17 @@ class Drawing(Writer):
         if path.resolve() in {place.resolve() for place in taken}:
             raise InputError(f"drawing into {path} would overwrite the input.", "Choose another.")
         self._read = {p.stat().st_ino: p for p in map(Path, read) if p.is_file()}
-        refuse_overwriting(path, self._read.values())
         self._stems = Counter(file.stem.lower() for file in set(source.files))
         self._runs_at_once = len(source.cameras) + bool(source.files) > 1
-        # By camera, or None for the files: the name of what is playing, and its drawing.
-        self._videos: dict[int | None, tuple[str, _VideoFile]] = {}
+        self._videos: dict[int | None, _Video] = {}  # by camera, or None for the files
+        if self._is_video:
+            from jedic.apps.io.recording import require_format
+
+            require_format(path)
+            if source.files and not self._keeps(path):
+                self._refuse_losing(path)
+        for image in source.images if path.is_dir() else ():  # now, and not hours into the run
+            self._refuse_losing(self._file(Frame(0, str(image), image), _picture_suffix(image)))
 
     def prepare(self, frame: Frame, image: Image | None, result: Any) -> tuple[Frame, Array] | None:
         assert image is not None
@@ -70,12 +120,9 @@ class Drawing(Writer):
         canvas = result.draw(pixels, self._app.names) if is_known else pixels.copy()
         if self._seeded:
             label(canvas, "seeded weights: not real results", (0, len(canvas)), YELLOW)
-        if self._is_video or frame.fps:
+        if self._is_video or frame.timestamp is not None:
             return frame, canvas
-        kept = (
-            frame.content.suffix if suffix(frame.content) in (".jpg", ".jpeg", ".png") else ".png"
-        )
-        self._save(frame, kept, canvas)
+        self._save(frame, _picture_suffix(frame.content), canvas)
         for ending, attached in result.attachments().items() if is_known else ():
             self._save(frame, ending, attached)
         return None
@@ -85,29 +132,48 @@ class Drawing(Writer):
             return
         frame, canvas = prepared
         camera = None if frame.time is None else frame.source
-        if camera in self._videos and not self._is_video and self._videos[camera][0] != frame.name:
-            self._videos.pop(camera)[1].close()
+        video = self._videos.get(camera)
+        if video and not self._is_video and not video.goes_on_with(frame):
+            self._videos.pop(camera).recording.close()
         if camera not in self._videos:
-            video = _VideoFile(self._video_file(frame), frame.fps or _SLIDESHOW_FPS, canvas)
-            self._videos[camera] = frame.name, video
-        self._videos[camera][1].write(canvas)
+            self._videos[camera] = _Video(self._start_video(frame, canvas))
+        self._videos[camera].write(frame, canvas)
 
     def close(self) -> None:
         with ExitStack() as closing:
             while self._videos:
-                closing.callback(self._videos.popitem()[1][1].close)
+                closing.callback(self._videos.popitem()[1].recording.close)
 
-    def _video_file(self, frame: Frame) -> Path:
-        number = f"-{frame.source}" if self._runs_at_once and frame.time is not None else ""
-        if not self._is_video:
-            return self._file(frame, f"{number}.mp4")
-        path = self._path.with_name(f"{self._path.stem}{number}{self._path.suffix}")
-        refuse_overwriting(path, self._read.values())
-        return path
+    def _start_video(self, frame: Frame, first: Array) -> Recording:
+        from jedic.apps.io.recording import Recording  # slow to import, and seldom needed
+
+        is_live = frame.time is not None
+        number = f"-{frame.source}" if self._runs_at_once and is_live else ""
+        path = self._file(frame, f"{number}.mp4")
+        if self._is_video:
+            path = self._path.with_name(f"{self._path.stem}{number}{self._path.suffix}")
+        if is_live or self._keeps(path):
+            wanted, path = path, claim_name(path)
+            if path != wanted:
+                _log.info("%s is kept, and this run's video is %s.", wanted, path)
+        self._refuse_losing(path)
+        return Recording(
+            path, first, _rate(frame), _RECORDED if is_live else _DRAWN, is_live=is_live
+        )
+
+    def _keeps(self, video: Path) -> bool:
+        return self._appends or bears(video, _RECORDED.encode())
 
     def _save(self, frame: Frame, ending: str, pixels: Array) -> None:
-        path = self._file(frame, ending)
-        write_bytes(path, cv2.imencode(suffix(path), pixels)[1].tobytes())
+        import PIL.Image
+
+        self._refuse_losing(path := self._file(frame, ending))
+        if pixels.ndim == 3:
+            pixels = cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB)
+        exif = PIL.Image.Exif()
+        exif[_SOFTWARE_TAG] = _DRAWN
+        with replacing(path) as file:
+            PIL.Image.fromarray(pixels).save(file, exif=exif, **_PICTURES[suffix(path)])
 
     def _file(self, frame: Frame, ending: str) -> Path:
         stem = Path(frame.name).stem
@@ -116,47 +182,17 @@ class Drawing(Writer):
         if self._stems[stem.lower()] > 1 or len(os.fsencode(stem + ending)) > _NAME_BYTES:
             ending = f"-{frame.id}{ending}"
             stem = os.fsdecode(os.fsencode(stem)[: _NAME_BYTES - len(ending)])
-        path = self._path / f"{stem}{ending}"
+        return self._path / f"{stem}{ending}"
+
+    def _refuse_losing(self, path: Path) -> None:
         if path.exists():  # it may be a link to an input
             refuse_overwriting(path, [self._read.get(path.stat().st_ino)])
-        return path
+            refuse_foreign(path, _DRAWN.encode(), "a drawing")
 
 
-class _VideoFile:
-    """OpenCV's writer says nothing when it fails, so the file is read back at the end."""
+def _picture_suffix(image: Path) -> str:
+    return image.suffix if suffix(image) in (".jpg", ".jpeg", ".png") else ".png"
 
-    def __init__(self, path: Path, fps: float, first: Array) -> None:
-        height, width = (max(side // 2, 1) * 2 for side in first.shape[:2])  # codecs want even
-        self._path, self._size, self._frames = path, (width, height), 0
-        path.parent.mkdir(parents=True, exist_ok=True)
-        codec = int.from_bytes(_CODECS.get(suffix(path), "mp4v").encode(), "little")
-        with utf8_path(path) as name:
-            self._writer = cv2.VideoWriter(name, codec, fps, self._size)
-        if not self._writer.isOpened():
-            raise InputError(
-                f"cannot write the video {path}.",
-                "Choose a folder that you can write to, and .mp4 or .avi.",
-            )
 
-    def write(self, canvas: Array) -> None:
-        fits = canvas.shape[1::-1] == self._size
-        self._writer.write(canvas if fits else cv2.resize(canvas, self._size))
-        self._frames += 1
-
-    def close(self) -> None:
-        self._writer.release()
-        if not self._path.is_fifo() and (stored := self._stored_frames()) < self._frames:
-            raise JedicError(
-                f"only {stored} of {self._frames} frames could be written to {self._path}.",
-                "Check that the disk has room, and that files of this size are allowed.",
-            )
-
-    def _stored_frames(self) -> int:
-        if not self._path.is_file():
-            return 0
-        with utf8_path(self._path) as name:
-            capture = cv2.VideoCapture(name)
-        capture.set(cv2.CAP_PROP_FORMAT, -1)  # packets, which need no decoding
-        count = sum(1 for _ in iter(capture.grab, False))
-        capture.release()
-        return count
+def _rate(frame: Frame) -> float | None:
+    return _SLIDESHOW_FPS if frame.timestamp is None else frame.fps

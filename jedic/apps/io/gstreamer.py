@@ -1,4 +1,4 @@
-"""GStreamer pipelines for OpenCV: a Jetson's hardware decoder, and frames that are not BGR."""
+"""GStreamer pipelines for OpenCV: a Jetson's decoder and cameras, and frames that are not BGR."""
 
 from __future__ import annotations
 
@@ -8,14 +8,19 @@ from pathlib import Path
 
 import cv2
 
-from jedic.arrays import Array
 from jedic.board.jetson import find_board
 
 DECODER = "nvv4l2decoder ! nvvidconv"
+ARGUS = "nvarguscamerasrc"
 
+_BGRX_SINK = "video/x-raw,format=BGRx ! appsink sync=false max-buffers=2"
 _TO_BGR = "videoconvert ! video/x-raw,format=BGR"
 _JITTER_MS = 200  # rtspsrc would hold each frame for two seconds
-_FROM_YUV = {
+_CONVERSIONS = {
+    "BGRx": cv2.COLOR_BGRA2BGR,
+    "BGRA": cv2.COLOR_BGRA2BGR,
+    "RGBx": cv2.COLOR_RGBA2BGR,
+    "RGBA": cv2.COLOR_RGBA2BGR,
     "NV12": cv2.COLOR_YUV2BGR_NV12,
     "NV21": cv2.COLOR_YUV2BGR_NV21,
     "I420": cv2.COLOR_YUV2BGR_I420,
@@ -33,13 +38,15 @@ def has_gstreamer() -> bool:
     return bool(re.search(r"GStreamer:\s*YES", cv2.getBuildInformation()))
 
 
+def on_jetson() -> bool:
+    return find_board() is not None
+
+
 def suits_hardware(where: Path | str) -> bool:
-    is_rtsp = str(where).lower().startswith(("rtsp://", "rtsps://"))
-    return (isinstance(where, Path) or is_rtsp) and find_board() is not None
+    return (isinstance(where, Path) or where.startswith(("rtsp://", "rtsps://"))) and on_jetson()
 
 
-def hardware_pipelines(where: str, *, is_file: bool) -> list[str]:
-    """Return the pipelines to try. An older OpenCV refuses BGRx, so the second converts it."""
+def hardware_pipeline(where: str, *, is_file: bool) -> str:
     location = '"' + re.sub(r'(["\\])', r"\\\1", where) + '"'
     source = (
         f"filesrc location={location}"
@@ -47,11 +54,11 @@ def hardware_pipelines(where: str, *, is_file: bool) -> list[str]:
         else f"rtspsrc location={location} protocols=tcp latency={_JITTER_MS}"
         " ! application/x-rtp,media=video"
     )
-    pipeline = (
-        f"{source} ! parsebin ! {DECODER} ! video/x-raw,format=BGRx"
-        " ! appsink sync=false max-buffers=2"
-    )
-    return [pipeline, converting_to_bgr(pipeline)]
+    return f"{source} ! parsebin ! {DECODER} ! {_BGRX_SINK}"
+
+
+def csi_pipeline(sensor: int) -> str:
+    return f"{ARGUS} sensor-id={sensor} ! video/x-raw(memory:NVMM) ! nvvidconv ! {_BGRX_SINK}"
 
 
 def converting_to_bgr(pipeline: str) -> str:
@@ -59,15 +66,10 @@ def converting_to_bgr(pipeline: str) -> str:
     return f"{before}{_TO_BGR} ! {sink}{after}"
 
 
-def is_yuv(pixels: Array, height: float) -> bool:
-    """OpenCV gives planar YUV as a grey picture half as tall again, and packed as two channels."""
-    return pixels.shape[2:] == (2,) or (pixels.ndim == 2 and len(pixels) == height * 3 // 2)
-
-
-def yuv_conversion(pipeline: str) -> int | None:
-    """Return OpenCV's code for the format that a pipeline ends in, if it names one."""
+def conversion(pipeline: str) -> int | None:
+    """Return OpenCV's code from the format that a pipeline ends in to BGR, if it names one."""
     named = _LAST_FORMAT.search(pipeline)
-    return _FROM_YUV.get(named[1]) if named else None
+    return _CONVERSIONS.get(named[1]) if named else None
 
 
 def is_finite(pipeline: str) -> bool:

@@ -27,9 +27,17 @@ from jedic.apps.tasks.application import Application
 from jedic.arrays import Array
 from jedic.errors import InputError, JedicError
 from jedic.files import cannot_write, create_file, refuse_folder, replacing
+from jedic.overwriting import bears, claim_name, refuse_foreign
 
 _SEEDED = {"seeded_weights": True}
 _LINES = (".jsonl", ".ndjson")
+_RECORD = b'{"image_id":'
+_OUR_JSON = rb'\A(\[\n(\]\n)?\Z|(\[\n)?\{"image_id":[^ ,]+,")'
+_LIVE_RECORD = rb'"source":[0-9]+,"time":[0-9]'
+# NumPy's format has no place for a comment. Its header may be padded, and NumPy pads it less.
+_NPY_START = b"\x93NUMPY\x01\x00\x76\x02"
+_NPY_HEADER_BYTES = 0x0276
+_NPZ_COMMENT = b"Results of jedic run"
 
 _log = logging.getLogger(__name__)
 
@@ -83,6 +91,7 @@ class JsonWriter(Writer):
         origin = {
             "file_name": frame.name,
             **({} if frame.number is None else {"frame": frame.number}),
+            **({} if frame.timestamp is None else {"timestamp": round(frame.timestamp, 4)}),
             **({"source": frame.source} if self._is_lines or frame.time else {}),
             **({} if frame.time is None else {"time": round(frame.time, 4)}),
         }
@@ -124,6 +133,11 @@ class JsonWriter(Writer):
         if self._appends and self._path.is_file():
             self._is_stream = False
             return _open_after_last_line(self._path)
+        refuse_foreign(self._path, _OUR_JSON, "a file of results")
+        if bears(self._path, _LIVE_RECORD):  # a camera's cannot be made again
+            place = self._path.resolve()
+            place.replace(kept := claim_name(place))
+            _log.info("the earlier run's results are now in %s.", kept)
         file = create_file(self._path)
         self._is_stream = not file.seekable()
         return file
@@ -170,6 +184,8 @@ class NumpyWriter(Writer):
                 app.model.describe(),
                 "Write an .npz file.",
             )
+        ours = b"\\A" + re.escape(_NPY_START) if suffix(path) == ".npy" else _NPZ_COMMENT + b"\\Z"
+        refuse_foreign(path, ours, "a file of results")
         self._path, self._seeded = path, seeded
         self._spools = {tensor.name: TemporaryFile() for tensor in outputs}  # noqa: SIM115
         self._last: dict[str, Array] = {}
@@ -198,6 +214,7 @@ class NumpyWriter(Writer):
             self._join(next(iter(self._spools)), file)
             return
         with zipfile.ZipFile(file, "w") as archive:
+            archive.comment = _NPZ_COMMENT
             for name, spool in self._spools.items():
                 spool.seek(0)
                 key = _member(name)
@@ -220,7 +237,7 @@ class NumpyWriter(Writer):
             "fortran_order": False,
             "shape": (rows * self._frames, *rest),
         }
-        np.lib.format.write_array_header_1_0(file, header)
+        file.write(_NPY_START + repr(header).ljust(_NPY_HEADER_BYTES - 1).encode() + b"\n")
         spool.truncate(one.nbytes * self._frames)  # Ctrl-C may have left part of one more frame
         spool.seek(0)
         shutil.copyfileobj(spool, file)
@@ -235,14 +252,21 @@ def _open_after_last_line(path: Path) -> IO[bytes]:
     if size := file.seek(0, os.SEEK_END):
         with mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ) as content:
             last = content[content.rfind(b"\n") + 1 :]
-        try:
-            if last:
-                msgspec.json.decode(last)
-                file.write(b"\n")
-        except (msgspec.DecodeError, UnicodeDecodeError):
+        if last and _is_half_record(last):
             _log.warning("%s ended in half a line, which is removed.", path)
             file.truncate(size - len(last))
+        elif last:
+            file.write(b"\n")
     return file
+
+
+def _is_half_record(line: bytes) -> bool:
+    """Blocks that never reached the disk read as zeros."""
+    try:
+        msgspec.json.decode(line)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return _RECORD.startswith(line.strip(b"\0")[: len(_RECORD)])
+    return False
 
 
 def _member(name: str) -> str:

@@ -13,11 +13,12 @@ from typing import Callable, Generator, Iterable, Iterator, Sequence
 
 from jedic.apps.io.addresses import is_live, public_names, refuse_mistyped_url
 from jedic.apps.io.camera import Camera
-from jedic.apps.io.frame import Frame
+from jedic.apps.io.damage import Damage
+from jedic.apps.io.frame import USUAL_FPS, Frame
 from jedic.apps.io.listing import TENSORS, list_files, suffix
 from jedic.apps.io.merging import Lane, Merger
 from jedic.apps.io.tensors import read_tensors
-from jedic.apps.io.video import Video, is_video
+from jedic.apps.io.video import VideoFile, is_video
 from jedic.bundle.manifest import TensorSpec
 from jedic.errors import InputError
 from jedic.files import StrPath
@@ -74,7 +75,8 @@ class Source:
             Camera(index, live[index], _printable(name), self._retries)
             for index, name in public_names(live).items()
         ]
-        self.unreadable: set[Path] = set()  # videos that were skipped
+        self._unreadable: set[Path] = set()  # videos that were skipped
+        self._damage = Damage()
         self.is_unwanted: Callable[[], bool] = lambda: False  # ends the wait for a silent camera
 
     def leave_out(self, is_unwanted: Callable[[Path], bool]) -> None:
@@ -96,6 +98,16 @@ class Source:
     @property
     def dropped(self) -> int:
         return sum(camera.dropped for camera in self.cameras)
+
+    @property
+    def skipped(self) -> int:
+        """The videos, and frames of videos, that could not be decoded."""
+        of_cameras = sum(camera.damage.skipped for camera in self.cameras)
+        return len(self._unreadable) + self._damage.skipped + of_cameras
+
+    @property
+    def concealed(self) -> int:
+        return self._damage.concealed + sum(camera.damage.concealed for camera in self.cameras)
 
     def frames(self, inputs: Sequence[TensorSpec], batch: int) -> Generator[Frame, None, None]:
         ids = itertools.count(max(self._ids.values(), default=-1) + 1)
@@ -135,12 +147,26 @@ class Source:
     def _unless_unreadable(self, video: Path, index: int, ids: Iterator[int]) -> Iterator[Frame]:
         """Skip a bad video as a bad image is skipped, unless that leaves nothing to run."""
         try:
-            yield from () if video in self.unreadable else _video_frames(video, index, ids)
+            yield from () if video in self._unreadable else self._video_frames(video, index, ids)
         except InputError as error:
-            self.unreadable.add(video)
-            if self.unreadable.issuperset(self.files) and (self._repeat or not self.cameras):
+            self._unreadable.add(video)
+            if self._unreadable.issuperset(self.files) and (self._repeat or not self.cameras):
                 raise
             _log.warning("%s It is skipped.", error.message)
+
+    def _video_frames(self, file: Path, index: int, ids: Iterator[int]) -> Iterator[Frame]:
+        name, timestamp, has_run = _printable(str(file)), 0.0, False
+        with closing(VideoFile(file)) as video, closing(video.frames()) as frames:
+            for number, decoded in enumerate(frames):
+                timestamp += (decoded.interval or 1 / (video.fps or USUAL_FPS)) if number else 0
+                if self._damage.admits(decoded, name, number):
+                    has_run, origin = True, (number, video.fps, index)
+                    yield Frame(next(ids), name, decoded.image, *origin, timestamp=timestamp)
+        if not has_run:
+            raise InputError(f"{file} gave no frames.", "Check that another program can play it.")
+        if video.shortfall:
+            self._damage.skipped += 1
+            _log.warning("%s", video.shortfall)
 
 
 def _files_of(given: StrPath) -> list[Path]:
@@ -149,15 +175,6 @@ def _files_of(given: StrPath) -> list[Path]:
     except InputError:
         refuse_mistyped_url(str(given))
         raise
-
-
-def _video_frames(file: Path, index: int, ids: Iterator[int]) -> Iterator[Frame]:
-    video, name, number = Video(file, str(file)), _printable(str(file)), None
-    with closing(video.images()) as images:
-        for number, image in enumerate(images):
-            yield Frame(next(ids), name, image, number, video.fps, index)
-    if number is None:
-        raise InputError(f"{file} gave no frames.", "Check that another program can play it.")
 
 
 def _image_ids(files: Sequence[Path]) -> dict[Path, int]:

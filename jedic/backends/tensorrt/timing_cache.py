@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import logging
+import os
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Iterator, Mapping
@@ -29,7 +30,8 @@ def timing_cache(
     machine = hashlib.sha256(repr(sorted(identity.items())).encode()).hexdigest()[:16]
     path = given or cache_folder("timing") / f"{machine}.cache"
     cache = _attach(library, config, _read(path))
-    may_replace = cache is not None or given is None
+    is_unreadable = path.exists() and not os.access(path, os.R_OK)
+    may_replace = given is None or (cache is not None and not is_unreadable)
     if cache is None:
         cache = _attach(library, config, b"")
     if not may_replace:

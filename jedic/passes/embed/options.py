@@ -23,6 +23,15 @@ class EmbedOptions(NamedTuple):
             None if top_k is None else whole_number("--top-k", top_k, 1, _MOST_CANDIDATES),
         )
 
+    def check_batch(self, batch: int) -> None:
+        width, height = self.frame_size or (1, 1)
+        if (most := limits.TENSOR_ELEMENTS // (3 * width * height)) < batch:
+            raise limits.OverLimit(
+                f"a batch of {batch:,} frames of {width}x{height} is over the limit of "
+                f"{limits.TENSOR_ELEMENTS:,} elements in a tensor.",
+                f"Use a batch of at most {most:,}, or a smaller --frame-size.",
+            )
+
 
 def _frame_size(given: Any) -> tuple[int, int]:
     text = "x".join(map(str, given)) if isinstance(given, (tuple, list)) else str(given)

@@ -1,0 +1,225 @@
+"""Decode a video file, or one connection to a stream, on the CPU with FFmpeg."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+from time import perf_counter
+from typing import Any, Callable, Iterator
+
+import av
+import numpy as np
+from av.video.reformatter import VideoReformatter
+
+from jedic.apps.images import Image
+from jedic.apps.io.frame import USUAL_FPS, Decoded, interval
+from jedic.apps.io.reader import OPENING, STALL, Reader, Stalled, plausible_rate
+from jedic.arrays import Array
+from jedic.errors import InputError
+
+_STREAM_OPTIONS = {
+    "rtsp_flags": "prefer_tcp",
+    "allowed_media_types": "video",
+    "fpsprobesize": "0",  # or twenty frames grow old while FFmpeg counts them
+}
+_KEY_FRAME_WAIT = 30.0  # seconds; a stream that is joined shows nothing until its next one
+_MOST_FAULTS = 100  # in a row, after which the rest of a file is given up
+_REORDERED = 16  # frames, at most, between the order of decoding and that of showing
+_JUMP = 10.0  # seconds; a transport stream that skips more has had its clock set
+_TRANSPORT = ("mpegts", "mpeg")
+_UNTIMED = ("mpjpeg", "mjpeg", "jpeg_pipe", "h264", "hevc")  # FFmpeg makes their times up
+_STATING_LENGTH = ("avi", "mov", "matroska", "flv", "asf")  # it estimates that of the others
+_FULL_RANGE = 2  # FFmpeg's AVCOL_RANGE_JPEG
+_ONE_THREAD: dict[str, Any] = {"threads": 1} if int(av.__version__.split(".")[0]) >= 17 else {}
+
+
+class Decoder(Reader):
+    """`in_parallel` is faster, but ends at the first damage, where threads would lose frames."""
+
+    def __init__(
+        self, where: Path | str, name: str, patience: float = STALL, *, in_parallel: bool = False
+    ) -> None:
+        self._is_file = isinstance(where, Path) or where.startswith("file:")
+        self._name, self._in_parallel = name, in_parallel
+        self._patience = math.inf if self._is_file else patience
+        self._container = container = _open(where, name, None if self._is_file else patience)
+        self._stream = stream = container.streams.video[0]
+        self._format = container.format.name.split(",")[0]
+        stream.codec_context.thread_type = "AUTO"
+        stream.codec_context.thread_count = 0 if in_parallel else 1
+        self.kind = stream.codec_context.name, stream.profile, stream.pix_fmt, stream.height
+        self.is_turned = False
+        self._is_timed = self._is_file or self._format not in _UNTIMED
+        self.fps = plausible_rate(stream.guessed_rate) if self._is_timed else None
+        # A live MP4 stream states the length of its first fragment.
+        is_whole = self._format != "mov" or stream.frames or (container.size or 0) > 0
+        self.has_end = self._is_file or bool(container.duration and is_whole)
+        self.stated = self._stated_seconds()
+        self.reached = 0.0  # the end of the latest packet, in seconds
+        self._longest = 1 / (self.fps or USUAL_FPS)  # of the intervals between packets
+        self._dts = -math.inf  # of the latest packet
+        self._has_failed = False
+
+    def frames(self) -> Iterator[Decoded]:
+        before, to_bgr = None, None
+        for stamp, frame in self._decoded():
+            since, before = self._interval(before, stamp), stamp
+            if frame is None:
+                yield Decoded(None, since)
+            else:
+                to_bgr = to_bgr or self._conversion(frame)
+                yield Decoded(Image.of(to_bgr(frame)), since, frame.is_corrupt)
+
+    def intervals(self) -> Iterator[float | None]:
+        """Yield each frame's interval without decoding it, for a decoder that tells no times."""
+        stamps = (
+            self._stamp(packet)
+            for packet in self._packets()
+            if packet is not None and not packet.is_discard
+        )
+        waiting = sorted(stamp or 0 for stamp in islice(stamps, _REORDERED))
+        shown = (heapq.heappushpop(waiting, stamp or 0) for stamp in stamps)
+        before = None
+        for stamp in chain(shown, (heapq.heappop(waiting) for _ in range(len(waiting)))):
+            yield self._interval(before, stamp)
+            before = stamp
+
+    def close(self) -> None:
+        self._container.close()
+
+    def _decoded(self) -> Iterator[tuple[float | None, av.VideoFrame | None]]:
+        """Yield the frames with their times, in the order of showing. None is a damaged one."""
+        damaged: list[float | None] = []
+        has_begun = self.has_end  # until a joined stream's first key frame, errors are usual
+        deadline = perf_counter() + max(self._patience, _KEY_FRAME_WAIT)
+        for packet in chain(self._packets(), [av.Packet()]):  # an empty one drains the decoder
+            if self._has_failed and not self._is_file:
+                break  # what the decoder holds may have gaps, which the next connection fills
+            frames = None if packet is None else self._decode(packet)
+            if self._in_parallel and (frames is None or any(x.is_corrupt for x in frames)):
+                self.is_over = False
+                return
+            if frames is None and has_begun:
+                damaged.append(None if packet is None else self._stamp(packet))
+            for frame in frames or ():
+                has_begun |= not frame.is_corrupt
+                stamp = self._stamp(frame)
+                damaged.sort(key=lambda each: each or 0)
+                while damaged and (damaged[0] or 0) <= (math.inf if stamp is None else stamp):
+                    yield damaged.pop(0), None
+                if has_begun:
+                    yield stamp, frame
+                    deadline = perf_counter() + self._patience
+            if perf_counter() > deadline:
+                break
+        yield from ((stamp, None) for stamp in damaged)
+        if not self.is_over and perf_counter() > deadline:
+            raise Stalled(self._name)
+
+    def _decode(self, packet: av.Packet[Any]) -> list[av.VideoFrame] | None:
+        """Where recordings are joined, it is drained first, or a new size would cost a frame."""
+        codec, frames = self._stream.codec_context, []
+        is_joint = packet.is_keyframe and packet.dts is not None and packet.dts < self._dts
+        self._dts = -math.inf if packet.dts is None else packet.dts
+        try:
+            if is_joint and self._format in _TRANSPORT:
+                frames = codec.decode(None)
+                codec.flush_buffers()
+            return [*frames, *codec.decode(packet)]
+        except av.FFmpegError:
+            return None
+
+    def _packets(self) -> Iterator[av.Packet[Any] | None]:
+        """Yield the video's packets, and None for a stretch of a file that cannot be read."""
+        faults, latest = 0, None
+        while faults < (_MOST_FAULTS if self._is_file else 1):
+            try:
+                for packet in self._container.demux():
+                    if not packet.size:
+                        continue
+                    if (stamp := self._stamp(packet)) is not None:
+                        length = (packet.duration or 0) * packet.time_base
+                        self.reached = max(self.reached, stamp + length)  # sound's count too
+                    if packet.stream.index != self._stream.index:
+                        continue
+                    if packet.is_corrupt and not self._is_file and self._format not in _TRANSPORT:
+                        raise EOFError  # the connection ended within it
+                    self._longest = max(self._longest, interval(latest, stamp) or 0)
+                    latest = max(latest or 0, stamp or 0)
+                    yield from [None, packet] if faults else [packet]
+                    faults = 0
+                self.is_over = self.has_end and self.stated - self.reached < 1.5 * self._longest
+                self._has_failed = not self.is_over
+                return
+            except (av.FFmpegError, EOFError):
+                faults += 1
+        self._has_failed = True
+
+    def _stamp(self, item: Any) -> float | None:
+        """Return a packet's or a frame's time. AVI stores only that of decoding."""
+        ticks = item.dts if self._format == "avi" else item.pts
+        if ticks is None or not self._is_timed:
+            return None
+        return float(ticks * (item.time_base or self._stream.time_base))
+
+    def _interval(self, before: float | None, now: float | None) -> float | None:
+        since = interval(before, now)
+        return None if self._format in _TRANSPORT and (since or 0) > _JUMP else since
+
+    def _stated_seconds(self) -> float:
+        stream = self._stream
+        if self._format not in _STATING_LENGTH:
+            return 0.0
+        if ticks := {"avi": stream.frames, "mov": stream.duration}.get(self._format):
+            return float(ticks * stream.time_base)
+        return float(self._container.duration or 0) / av.time_base
+
+    def _conversion(self, first: av.VideoFrame) -> Callable[[av.VideoFrame], Array]:
+        """A phone stores its frames as the sensor gave them, with a matrix that turns them."""
+        matrix = first.side_data.get("DISPLAYMATRIX")
+        turn = (
+            np.eye(2) if matrix is None else np.frombuffer(matrix, np.int32).reshape(3, 3)[:2, :2]
+        )
+        self.is_turned = bool(turn[0, 0] <= 0 or turn[1, 1] <= 0)
+        return partial(_to_bgr, VideoReformatter(), turn if self.is_turned else None)
+
+
+def _open(where: Path | str, name: str, patience: float | None) -> Any:
+    deadline = perf_counter() + OPENING
+    try:
+        container = av.open(
+            f"file:{where}" if isinstance(where, Path) else where,  # a name may hold a colon
+            options={} if patience is None else _STREAM_OPTIONS,
+            timeout=None if patience is None else (OPENING, patience),
+            metadata_errors="ignore",
+        )
+    except av.FFmpegError as error:  # whose text has the address, password and all
+        if patience is None:
+            raise InputError(
+                f"cannot open the video {name}.", "Check that another program can play it."
+            ) from None
+        reason = "it does not answer" if perf_counter() > deadline else error.strerror
+        raise InputError(
+            f"cannot open the video {name}: {reason}.",
+            "Check that the camera is on, and its address, path and password.",
+        ) from None
+    if not container.streams.video or container.streams.video[0].codec_context is None:
+        container.close()
+        raise InputError(f"{name} holds no video that FFmpeg decodes.", "Convert it to H.264.")
+    return container
+
+
+def _to_bgr(reformatter: VideoReformatter, turn: Array | None, frame: av.VideoFrame) -> Array:
+    # PyAV 12 heeds a frame's colour space only if the two ranges differ. That of BGR has no effect.
+    source = "JPEG" if frame.color_range == _FULL_RANGE else None
+    pixels: Array = reformatter.reformat(
+        frame, format="bgr24", src_color_range=source, dst_color_range="MPEG", **_ONE_THREAD
+    ).to_ndarray()
+    if turn is not None:
+        if abs(turn[0, 1]) > abs(turn[0, 0]):
+            pixels, turn = pixels.swapaxes(0, 1), turn[::-1]
+        pixels = pixels[:: -1 if turn[1, 1] < 0 else 1, :: -1 if turn[0, 0] < 0 else 1]
+    return np.ascontiguousarray(pixels)
