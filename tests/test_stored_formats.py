@@ -9,8 +9,12 @@ import pytest
 
 import jedic
 from jedic.apps.tasks.registry import open_application
+from jedic.bundle.manifest import checksum
+from jedic.compiler.options import Options
 from jedic.mapping import Split
+from jedic.migrations import earlier_digest
 from jedic.search.profiles import read_studies, write_studies
+from jedic.tuning import session
 from tests.apps.making import result, specs
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "format1"
@@ -47,6 +51,33 @@ def test_stored_applications_give_the_results_that_they_gave(name):
     found = result(app, outputs)
     sums = {field: np.sum(getattr(found, field), dtype=float) for field in case["sums"]}
     assert sums == pytest.approx(case["sums"], rel=1e-4, abs=5e-4)  # stored to three places
+
+
+def test_the_rounding_that_a_plan_held_reaches_the_self_test(tmp_path):
+    manifest = shutil.copytree(FORMAT_1 / "tiny.jedic", tmp_path / "x.jedic") / "manifest.json"
+    fields = json.loads(manifest.read_text())
+    plan = {"backend": "tensorrt", "built_from": "", "identity": {}, "rounding": 0.02}
+    fields["stages"][1]["plans"] = {"gpu": {"file": "stages/1.onnx", **plan}}
+    manifest.write_text(json.dumps({**fields, "checksum": checksum(fields)}))
+
+    assert jedic.Bundle(manifest.parent).manifest.self_test.rounding == [0, 0.02]
+
+
+@pytest.mark.parametrize(
+    ("options", "digest"),
+    [
+        ({}, "1844c42cdbf0361d"),
+        ({"cuda_graphs": False, "split": "dla:gpu@layer3", "streams": "1:2"}, "e9a0d96e9d01c29e"),
+        (
+            {"precision": "auto", "calibration": [{"x": [1.0]}], "max_loss": 0.0, "top_k": 9},
+            "8ccc99fe852438fb",
+        ),
+    ],
+)
+def test_tune_knows_the_conditions_of_earlier_studies(monkeypatch, options, digest):
+    monkeypatch.setattr(session, "available_cores", lambda: 2)
+    monkeypatch.setattr(session, "power_mode", lambda: None)
+    assert earlier_digest(session._conditions(Options(**options), ["a.jpg"])) == digest
 
 
 EMBEDDED = FORMAT_1 / "embedded"

@@ -44,7 +44,6 @@ class Plan(msgspec.Struct, kw_only=True):
     layouts: Dict[str, Layout] = {}
     kept_linear: List[str] = []  # tensors denied their best format, by a builder or by the user
     plugins: List[str] = []  # file names only: a bundle never makes jedic load a library
-    rounding: float = 0.0  # in bundles whose self-test has none: the error of simulated FP16
     lifts: List[Fallback] = []  # built in FP16, as INT8 has no kernel or is known to go wrong
     # Read back from a DLA plan after its build:
     loadables: int = 0

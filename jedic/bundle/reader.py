@@ -11,6 +11,7 @@ from typing import Any, Iterator
 
 import msgspec
 
+from jedic import migrations
 from jedic.arrays import Array
 from jedic.bundle.manifest import FORMAT, Manifest, checksum
 from jedic.errors import InputError, JedicError, suggest
@@ -93,7 +94,8 @@ class Bundle:
                 "Upgrade jedic, or compile the model again with this version.",
             )
         try:
-            manifest = msgspec.convert(fields, Manifest)
+            msgspec.convert(fields, Manifest)  # so that the migration meets no damage
+            manifest = msgspec.convert(migrations.manifest_fields(fields), Manifest)
         except msgspec.ValidationError as error:
             raise self._damaged(f"in {MANIFEST}, {error}") from None
         for name in (*manifest.files, *manifest.named_files()):

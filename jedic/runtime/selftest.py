@@ -134,10 +134,7 @@ def _tolerance(manifest: Manifest, index: int, device: str, is_reference: bool) 
     stage, test = manifest.stages[index], manifest.self_test
     if stage.precision == "fp16" and (is_reference or device == "cpu"):
         return TOLERANCES["fp32"]
-    if test is not None and test.rounding is not None:
-        simulated = test.rounding[index]
-    else:
-        simulated = max((plan.rounding for plan in stage.plans.values()), default=0)
+    simulated = test.rounding[index] if test and test.rounding else 0
     # The error of an earlier stage is still in it, and may have grown.
     precisions = (earlier.precision for earlier in manifest.stages[: index + 1])
     lowest = max(precisions, key=TOLERANCES.__getitem__)

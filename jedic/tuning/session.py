@@ -13,8 +13,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Iterator, NamedTuple, Sequence
 
+import msgspec
 import numpy as np
 
+from jedic import migrations
 from jedic.apps import Source
 from jedic.apps.io.listing import list_files
 from jedic.apps.workers import worker_counts
@@ -32,7 +34,7 @@ from jedic.compiler.quantization import dequantize
 from jedic.errors import InputError, choose
 from jedic.files import StrPath, cannot_write, locked, sha256
 from jedic.ir import Graph
-from jedic.mapping import Mapping, Split, default_buffers
+from jedic.mapping import Mapping, Split, default_buffers, stage_flags
 from jedic.models import model_name
 from jedic.passes.int8.cache import is_cache
 from jedic.runtime.machine import this_target
@@ -46,9 +48,8 @@ from jedic.tuning.tuner import Goal, Tunable, Tuner
 
 # The options that change what a trial measures, or which settings may be tried.
 _CONDITIONS = (
-    "app", "app_options", "aux_streams", "backend", "buffers", "cuda_graphs", "dla_sram", "exact",
-    "layer_precision", "max_loadables", "max_loss", "pin", "precision", "streams", "strict",
-    "workspace",
+    "app", "app_options", "backend", "buffers", "exact", "layer_precision", "max_loadables",
+    "max_loss", "pin", "strict", "workspace", *(flag.keyword for flag in stage_flags().values()),
 )  # fmt: skip
 
 _log = logging.getLogger(__name__)
@@ -142,23 +143,19 @@ def _plan(c: Compilation) -> tuple[SearchSpace, Tunable, Setting]:
     return space, Tunable(orders, split is None, any_streams, options.buffers is None), default
 
 
-def _conditions(options: Options, inputs: Sequence[StrPath]) -> str:
-    """Return a digest of all that a trial depends on."""
-    values = dict(vars(options))
-    if values["cuda_graphs"] is None:
-        values["cuda_graphs"] = True  # as in the digests that profiles already hold
-    given = [values[name] or None for name in _CONDITIONS]
-    split = None if options.split in (None, AUTO) else str(options.split)
-    facts: list[Any] = [given, split, list(map(str, inputs)), available_cores(), power_mode()]
-    facts += [v for name, v in options.per_stage.items() if name not in _CONDITIONS and v]
+def _conditions(options: Options, inputs: Sequence[StrPath]) -> dict[str, Any]:
+    """Return all that a trial depends on, but for options that are at their defaults."""
+    values, defaults = vars(options), vars(Options())
+    facts = {name: values[name] for name in _CONDITIONS if values[name] != defaults[name]}
+    facts.update(inputs=list(map(str, inputs)), cores=available_cores(), power_mode=power_mode())
+    if options.split not in (None, AUTO):
+        facts["split"] = str(options.split)
     if options.calibration is not None:  # it decides which layers stay in FP16
-        data = (options.calibration, options.validation, options.annotations)
-        facts += [options.calibration_method, *map(_content, data)]
+        facts.update({x: _content(values[x]) for x in ("calibration", "validation", "annotations")})
+        facts["calibration_method"] = options.calibration_method
     if options.embed:
-        facts.append(tuple(options.embedding))
-    if options.max_loss == 0:
-        facts.append(options.max_loss)
-    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:16]
+        facts["embedding"] = tuple(options.embedding)
+    return facts
 
 
 def _content(data: Any) -> Any:
@@ -181,7 +178,7 @@ def _identity(study: Study) -> tuple[str, ...]:
 
 
 def _open_study(
-    path: Path, space: SearchSpace, target: Target, conditions: str, *, fresh: bool
+    path: Path, space: SearchSpace, target: Target, conditions: dict[str, Any], *, fresh: bool
 ) -> Study:
     for partial in path.parent.glob(f".{glob.escape(path.name)}.????????.partial"):
         partial.unlink()  # of a run that was killed as it saved
@@ -190,11 +187,12 @@ def _open_study(
         network=fingerprint(space.graph),
         target=str(target),
         precision=space.chain.precision,
-        conditions=conditions,
+        conditions=hashlib.sha256(ascii(sorted(conditions.items())).encode()).hexdigest()[:16],
     )
     earlier = read_studies(path) if path.exists() else []
-    for other in earlier:
-        if _identity(other) == _identity(study) and not fresh:
+    as_before = msgspec.structs.replace(study, conditions=migrations.earlier_digest(conditions))
+    for other in reversed(earlier):
+        if _identity(other) in (_identity(study), _identity(as_before)) and not fresh:
             _log.info("resuming from the %d trials in %s.", len(other.trials), path)
             other.corrections = correct(space.chain, target, other)
             return other

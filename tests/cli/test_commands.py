@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import jedic
-from tests.graphs import chain, save
+from tests.graphs import chain, kernel, parse, save
 
 MODEL = chain("Conv", "Mish", "Conv", "Erf", "Conv")
 
@@ -223,6 +223,6 @@ def test_input_past_a_limit_is_refused_before_anything_runs(
 
 
 def test_a_batch_that_is_too_large_further_in_is_not_blamed_on_the_model(cli):
-    cli("convert", "zoo:shapes", "-o", "x.onnx", "--input-shape", "1x3x416x416")
+    save(parse("float[1, 1, 128, 128] x", "y = Conv(x, w)", w=kernel(64, 1, 1, 1)), Path("x.onnx"))
     err = cli("compile", "x.onnx", "--batch", 4096, status=2).err
     assert ("over the limit" in err, "works only with" in err) == (True, False)

@@ -5,9 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from jedic.apps import Statistics
+from jedic.apps import Outcome, Statistics
 from jedic.board.tegrastats import Power
-from jedic.jedi import Outcome
 from tests.board.test_tegrastats import ORIN, XAVIER_NX, tegrastats  # noqa: F401
 from tests.jedi.writing import write_config
 

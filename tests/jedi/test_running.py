@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 
 import jedic
-from jedic.apps import Source, Writer, run_bundle
+from jedic.apps import Instance, Source, Writer, run_bundle, run_instances
 from jedic.errors import InputError
-from jedic.jedi import Instance, run_config, run_instances
+from jedic.jedi import run_config
 from jedic.models.darknet.tkdnn_layers import tkdnn_layers
 from tests.jedi.writing import write_config
 
@@ -169,5 +169,5 @@ def test_an_error_in_one_instance_stops_the_others(bundle, pictures):
 
 
 def test_running_instances_needs_no_compiler():
-    code = "import sys; from jedic.jedi import run_instances; sys.exit('onnx' in sys.modules)"
+    code = "import sys; from jedic.apps import run_instances; sys.exit('onnx' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -15,14 +15,13 @@ _ORIGINAL = 92  # classes, with "no object"
 
 
 class Detr(TableDetector):
-    """Logits and boxes. Deformable DETR needs `sigmoid`."""
+    """Logits and boxes. Deformable DETR needs `activation=sigmoid`."""
 
     defaults: ClassVar[Mapping[str, Any]] = {
         **IMAGENET,
         "units": "fractions",
         "activation": "softmax",
     }
-    _switches: ClassVar = {"sigmoid": ("activation", "softmax", "sigmoid")}
 
     @classmethod
     def recognises(cls, model: Signature) -> bool:

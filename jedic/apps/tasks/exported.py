@@ -48,14 +48,13 @@ class YoloV5(Table):
 
 
 class YoloX(YoloV5):
-    """Rows like YOLOv5's, but with boxes relative to their cells, unless `decoded`."""
+    """Rows like YOLOv5's, but with boxes relative to their cells, unless `units=pixels`."""
 
     defaults: ClassVar[Mapping[str, Any]] = {
         "resize": "letterbox-corner",
         "channels": "bgr",
         "scale": 1.0,
     }
-    _switches: ClassVar = {"decoded": ("units", "cells", "pixels")}
 
     @classmethod
     def recognises(cls, model: Signature) -> bool:

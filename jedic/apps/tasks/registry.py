@@ -9,6 +9,7 @@ from typing import Any, Callable, Mapping, Sequence
 
 import msgspec
 
+from jedic import migrations
 from jedic.apps.tasks.application import Application, BareTensors, Signature, Tensors
 from jedic.apps.tasks.centernet import CenterNet
 from jedic.apps.tasks.classify import Classify
@@ -143,6 +144,7 @@ def open_application(
         raise InputError(
             f"the bundle's application settings are damaged: {error}.", "Compile the model again."
         ) from None
+    stored.options = migrations.application_options(stored.name, stored.options)
     name = _canonical(app) if app else stored.name
     if not app and ":" in name:
         raise InputError(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, ClassVar, Mapping, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -13,7 +13,6 @@ from jedic.apps.results import Detections
 from jedic.apps.tasks.application import Signature, Tensors
 from jedic.apps.tasks.detector import Detector, corners, sigmoid, softmax
 from jedic.apps.tasks.faults import box_fault, score_fault
-from jedic.apps.tasks.options import settle
 from jedic.apps.tasks.planes import paste_masks
 from jedic.apps.tasks.preprocessing import Placement, Preprocessing
 from jedic.apps.tasks.task import BoxTable, Part
@@ -36,18 +35,6 @@ class TableDetector(Detector):
     """A subclass is the table of one family of exports, as its `defaults`."""
 
     _described = (Preprocessing, BoxTable)
-    # Options that are short for another: its name, and its value for false and for true.
-    _switches: ClassVar[Mapping[str, tuple[str, str, str]]] = {}
-
-    def __init__(self, model: Signature, options: Mapping[str, Any]) -> None:
-        spelled = {}
-        for key, value in options.items():
-            if key in self._switches:
-                (is_on,) = settle({key: False}, {key: value}, {}).values()
-                key, *values = self._switches[key]
-                value = values[is_on]
-            spelled[key] = value
-        super().__init__(model, spelled)
 
     def setup(self) -> None:
         super().setup()

@@ -35,7 +35,13 @@ def test_yolox(box, decoded):
     table = np.zeros((1, CELLS, 7), np.float32)
     table[0, 64 + 1] = [*box, 0.8, 0.1, 0.75]  # column 1 of the grid at stride 16
 
-    assert_found(result(application({"output": table}, decoded=decoded), {"output": table}), FOUND)
+    assert_found(
+        result(
+            application({"output": table}, units="pixels" if decoded else "cells"),
+            {"output": table},
+        ),
+        FOUND,
+    )
 
 
 BOXES, SCORES = floats([[8, 20, 24, 28], [0, 0, 9, 9]]), floats([0.6, 0.1])
@@ -80,7 +86,7 @@ def test_detr_ignores_the_empty_class_and_fills_its_mask():
 def test_detr_with_sigmoids():
     outputs = {"logits": floats([[[-9, 0, -9]]]), "boxes": floats([[[0.25, 0.25, 0.25, 0.25]]])}
 
-    found = result(application(outputs, "detr", sigmoid="true"), outputs)
+    found = result(application(outputs, "detr", activation="sigmoid"), outputs)
 
     assert_found(found, [16, 8, 48, 24, 0.5, 1])
 
