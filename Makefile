@@ -15,9 +15,12 @@ BINDINGS_36 := cuda-bindings==12.*
 PINS := "numpy<2" "$(or $(BINDINGS_$(L4T)),cuda-bindings==13.*)"
 endif
 
+# Peers and outside judges have needs of their own, so only these extras get the tested versions.
+TESTED := jedic test lint cuda rtx metrics browser
+install = $(BIN)/python -m pip install -q $(if $(filter $(1),$(TESTED)),-c constraints.txt) $(PINS)
 needs = $(addprefix $(VENV)/has-,jedic $(1) $(WITH))
 
-.PHONY: demo test test-slow test-network test-ultralytics test-serving test-arm test-cameras gpu-test lint bench bench-gpu figures clean
+.PHONY: demo test test-slow test-network test-ultralytics test-serving test-arm test-cameras gpu-test lint bench bench-gpu figures constraints clean
 
 demo: $(call needs)
 	$(BIN)/jedic demo
@@ -52,7 +55,9 @@ lint: $(call needs,lint)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-bench: $(call needs,bench)
+# Its peers need OpenCV 4, which any other target's set-up may have replaced.
+bench: $(call needs)
+	$(call install,bench) -e ".[bench]"
 	$(BIN)/python -m benchmarks
 
 bench-gpu: $(call needs,torch $(CUDA))
@@ -61,15 +66,19 @@ bench-gpu: $(call needs,torch $(CUDA))
 figures: $(call needs)
 	$(BIN)/python -m benchmarks dla int8
 
+constraints: $(call needs)
+	$(BIN)/python -m pip install -q uv
+	$(BIN)/python -m tools.pin
+
 clean:
 	rm -rf $(VENV) build dist out *.egg-info
 
-$(VENV)/has-jedic: pyproject.toml
+$(VENV)/has-jedic: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(if $(JETSON),--system-site-packages) $(VENV)
-	$(BIN)/python -m pip install -q --upgrade pip
-	$(BIN)/python -m pip install -q -e . $(PINS)
+	$(BIN)/python -m pip install -q --upgrade pip -c constraints.txt
+	$(call install,jedic) -e .
 	touch $@
 
 $(VENV)/has-%: $(VENV)/has-jedic
-	$(BIN)/python -m pip install -q -e ".[$*]" $(PINS)
+	$(call install,$*) -e ".[$*]"
 	touch $@

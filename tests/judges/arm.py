@@ -25,7 +25,11 @@ rm -r lists *.deb"""
 
 
 def install():
-    tools = installed("arm", _installation, (CHECKOUT / "pyproject.toml").read_text())
+    tools = installed(
+        "arm",
+        _installation,
+        [(CHECKOUT / name).read_text() for name in ("pyproject.toml", "constraints.txt")],
+    )
     subprocess.run([tools / "x86/bin/python", "-m", "compileall", "-q", CHECKOUT / "jedic"])
     return tools
 
@@ -41,7 +45,7 @@ def _installation(folder):
         [
             *(*uv, "--target", folder / "site", "--python-platform", "aarch64-manylinux_2_35"),
             *("--only-binary", ":all:", "--compile-bytecode", "-r", CHECKOUT / "pyproject.toml"),
-            *("numpy<2", "cuda-bindings==12.*"),
+            *("numpy<2", "cuda-bindings==12.*", "-c", CHECKOUT / "constraints.txt"),
         ],
     ]
 
