@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter, defaultdict
+from functools import lru_cache
 from pathlib import Path
-from typing import Any, Iterable, List, Optional, Sequence, Tuple, Union
+from typing import Any, List, Optional, Sequence, Tuple, Union
 
 import msgspec
-import numpy as np
 
 from jedic.apps.evaluation.categories import Pairing
-from jedic.apps.evaluation.objects import Objects
-from jedic.apps.evaluation.scorecard import Marks, Pixels
-from jedic.apps.evaluation.scorer import ByName, Scorer
+from jedic.apps.evaluation.export import Export
+from jedic.apps.evaluation.matching import Entry
+from jedic.apps.evaluation.regions import Region, RegionScorer
+from jedic.apps.evaluation.scorecard import Marks
 from jedic.apps.io.frame import Frame
+from jedic.apps.io.listing import suffix
 from jedic.apps.results import Detections, Mask, rle
 from jedic.apps.tasks.application import Application
 from jedic.errors import InputError, listed
@@ -23,6 +26,9 @@ from jedic.text import read_text
 ImageId = Union[int, str]
 
 _STRING = r'"(?:[^"\\\n]|\\.)*"'
+_OTHER_TASKS = ("captions_", "image_info_", "panoptic_", "stuff_")
+_ORIENTATION_TAG = 0x0112
+_SAME_SIZE = "Run the images that were labelled, at that size and the same way up."
 
 
 class _Runs(msgspec.Struct):
@@ -38,22 +44,38 @@ class _Annotation(msgspec.Struct):
     iscrowd: Union[int, bool] = 0
     segmentation: msgspec.Raw = msgspec.Raw()  # decoded when it is needed, as it is most of a file
     keypoints: Optional[List[float]] = None
-    angle: float = 0.0
+    angle: Optional[float] = None
+    attributes: Any = None  # CVAT's
 
     @property
     def has_mask(self) -> bool:
         return bool(re.search(rb"[0-9]", bytes(self.segmentation)))
 
+    @property
+    def is_crowd(self) -> bool:
+        """CVAT, which says of every object whether it is occluded, calls each RLE mask a crowd."""
+        is_cvat = isinstance(self.attributes, dict) and "occluded" in self.attributes
+        return bool(self.iscrowd) and not (is_cvat and b"counts" in bytes(self.segmentation))
+
+    @property
+    def turn(self) -> float | None:
+        """The box's angle in radians. That of a mask, such as an ellipse's, is in it already."""
+        degrees = self.attributes.get("rotation") if isinstance(self.attributes, dict) else None
+        if re.fullmatch(r"-?[0-9]+(\.[0-9]*)?(e-[0-9]+)?", str(degrees)) and not self.has_mask:
+            return math.radians(float(str(degrees)))
+        return self.angle
+
 
 class _Image(msgspec.Struct):
     id: ImageId
     file_name: Optional[str] = None
+    width: Optional[float] = None
+    height: Optional[float] = None
 
 
 class _Category(msgspec.Struct):
     id: int
     name: Optional[str] = None
-    supercategory: Optional[str] = None
 
 
 class _Dataset(msgspec.Struct):
@@ -62,116 +84,139 @@ class _Dataset(msgspec.Struct):
     categories: List[_Category]
 
 
-class CocoScorer(Scorer):
-    """It scores the images that were both annotated and run."""
+def coco_files(files: Sequence[Path]) -> list[Path]:
+    """Return those of an export's files that hold COCO's annotations of objects."""
+    named = (x for x in files if suffix(x) == ".json" and not x.name.startswith(_OTHER_TASKS))
+    texts = ((file, read_text(file, "JSON")) for file in named)
+    return [file for file, text in texts if re.search(r'"images"\s*:\s*\[', text)]
 
-    def __init__(self, path: Path, app: Application) -> None:
-        super().__init__(path)
-        dataset = _read(path)
-        self._pairing = Pairing(path, app, _real_categories(dataset))
-        self.categories = self._pairing.ids
-        self._names = [image.file_name or str(image.id) for image in dataset.images]
-        self._ids = ByName(zip(self._names, (image.id for image in dataset.images)))
-        self._annotations: dict[ImageId, list[_Annotation]] = defaultdict(list)
-        for each in dataset.annotations:
-            self._annotations[each.image_id].append(each)
-        self._has_masks = any(each.has_mask for each in dataset.annotations)
-        self._points = max((len(x.keypoints or ()) for x in dataset.annotations), default=0) // 3
-        numbers = (image.id for image in dataset.images if isinstance(image.id, int))
-        self._spare_ids = max(numbers, default=-1) + 1
+
+class CocoScorer(RegionScorer):
+    """It scores the images that were both annotated and run. Each split may have its own file."""
+
+    def __init__(self, export: Export, app: Application, files: Sequence[Path]) -> None:
+        super().__init__(export, app)
+        self._datasets = {file: _read(file) for file in files}
+        self._annotations: dict[tuple[Path, ImageId], list[_Annotation]] = defaultdict(list)
+        for file, dataset in self._datasets.items():
+            for image in dataset.images:
+                self._index.add_listed(file, image.file_name or str(image.id), (file, image))
+            for each in dataset.annotations:
+                self._annotations[file, each.image_id].append(each)
+        self._pairing = lru_cache(None)(self._pairing_for)
+        self._survey(files)
+        self._matched: set[Entry] = set()
+        ids = (image.id for dataset in self._datasets.values() for image in dataset.images)
+        self._spare_ids = max((id_ for id_ in ids if isinstance(id_, int)), default=-1) + 1
+
+    @property
+    def categories(self) -> dict[int, int]:
+        """Each class's id in a file of results, which can follow only one numbering."""
+        first, *others = (self._pairing(file).ids for file in self._used)
+        images = {entry.value[1].id for entry in self._matched}
+        if len(images) < len(self._matched) or any(ids != first for ids in others):
+            raise InputError(
+                f"one file of results cannot follow the ids of {listed(self._used, 3)}.",
+                "Run one split at a time, or leave -r out.",
+            )
+        return first
 
     def image_id(self, frame: Frame) -> ImageId:
         """Return the annotations' id for a frame, or else one that they do not use."""
-        known = self._ids.find(Path(frame.name))
-        return self._spare_ids + frame.id if known is None else known
+        entry = self._index.find(frame.content) if isinstance(frame.content, Path) else None
+        return entry.value[1].id if entry else self._spare_ids + frame.id
 
-    def check(self, files: Iterable[Path]) -> None:
-        if all(self._ids.find(file) is None for file in files):
+    def _survey(self, files: Sequence[Path]) -> None:
+        self._used = files
+        given = [each for file in files for each in self._datasets[file].annotations]
+        self._has_masks = any(each.has_mask for each in given)
+        self._has_angles = any(each.turn is not None for each in given)
+        self._points = max((len(each.keypoints or ()) for each in given), default=0) // 3
+
+    def _pairing_for(self, file: Path) -> Pairing:
+        dataset = self._datasets[file]
+        given = {each.id: each.name or "" for each in dataset.categories}
+        used = {each.category_id for each in dataset.annotations}
+        if unlisted := used - given.keys():
             raise InputError(
-                f"none of the images is in {self.path}.",
-                f"It describes {listed(self._names, 3)}.",
-                "Give the annotations of these images.",
+                f"{file} has objects of category {min(unlisted)}, which it does not list.",
+                "Add that to its categories, or export the labels again.",
             )
+        return self._pair(file, given, given.keys() - used)
 
-    def mark(self, file: Path, result: Detections | Mask) -> Marks | None:
-        if (image_id := self._ids.find(file)) is None:
-            return None
-        given = self._annotations.get(image_id, [])
-        classes = self._pairing.classes_of([each.category_id for each in given])
-        given = [each for each, index in zip(given, classes) if index >= 0]
-        if isinstance(result, Mask):
-            return self._mark_pixels(given, classes[classes >= 0], result)
-        return self._objects(given, classes[classes >= 0], result).mark(result, "AP")
-
-    def _objects(self, given: Sequence[_Annotation], classes: Any, found: Detections) -> Objects:
-        boxes = np.array([each.bbox for each in given]).reshape(-1, 4)
-        areas = [x.bbox[2] * x.bbox[3] if x.area is None else x.area for x in given]
-        masks = keypoints = None
-        if self._has_masks and found.masks is not None:
-            masks = [self._mask(each, found.masks.shape[1:]) for each in given]
-        if self._points and found.keypoints is not None:
-            if self._points != found.keypoints.shape[1]:
+    def _check(self, matched: dict[Path, Entry]) -> None:
+        self._matched = set(matched.values())
+        self._survey(sorted({entry.source for entry in self._matched}))
+        self._require_masks()
+        for file in self._used:
+            self._pairing(file)
+        for file, entry in matched.items():
+            stated = entry.value[1].width, entry.value[1].height
+            if all(stated) and (size := _upright_size(file)) and size != stated:
                 raise InputError(
-                    f"the objects in {self.path} have {self._points} keypoints, and the model's "
-                    f"{found.keypoints.shape[1]}.",
-                    "Give the annotations that the model was trained for.",
+                    f"{file} is {size[0]}x{size[1]}, but {entry.source} labels an image of "
+                    f"{stated[0]:g}x{stated[1]:g}.",
+                    _SAME_SIZE,
                 )
-            keypoints = np.zeros((len(given), self._points, 3))
-            for row, each in zip(keypoints, given):
-                row.flat[: len(each.keypoints or ())] = each.keypoints or 0
-        return Objects(
-            np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]]),
-            classes,
-            np.array([each.iscrowd for each in given], bool),
-            masks,
-            keypoints,
-            np.array([each.angle for each in given]),
-            np.array(areas),
+
+    def _mark(self, file: Path, result: Detections | Mask) -> Marks | None:
+        if (entry := self._index.find(file)) is None:
+            return None
+        source, image = entry.value
+        given, pairing = self._annotations.get((source, image.id), []), self._pairing(source)
+        if isinstance(result, Mask):
+            shape, needs_masks = result.classes.shape, True
+        else:
+            shape = () if result.masks is None else result.masks.shape[1:]
+            needs_masks = bool(shape) or result.angles is not None
+            if result.keypoints is not None:
+                _refuse_loose_keypoints(source, given)
+        regions = [_region(source, x, shape, with_mask=needs_masks and x.has_mask) for x in given]
+        size = image.width or math.inf, image.height or math.inf
+        return self._mark_regions(regions, pairing, size, result)
+
+
+def _refuse_loose_keypoints(path: Path, given: Sequence[_Annotation]) -> None:
+    """Label Studio pours all of an image's keypoints into one further object, with no area."""
+    kinds = {(bool(each.keypoints), each.area is not None) for each in given}
+    if kinds == {(True, False), (False, True)}:
+        raise InputError(
+            f"{path} does not say which box its keypoints belong to.", "Export the labels as YOLO."
         )
 
-    def _mark_pixels(self, given: Sequence[_Annotation], classes: Any, found: Mask) -> Marks:
-        """Whatever no object of the model's classes covers is class 0, the background."""
-        if not self._has_masks:
+
+def _region(path: Path, given: _Annotation, shape: tuple[int, ...], *, with_mask: bool) -> Region:
+    which = f"a mask of image {given.image_id} in {path}"
+    kind: Any = Union[List[List[float]], _Runs]
+    try:
+        mask = (
+            msgspec.json.decode(given.segmentation, type=kind, strict=False) if with_mask else None
+        )
+    except msgspec.DecodeError as error:
+        raise InputError(f"{which} is damaged: {error}.", "Give polygons or RLE.") from None
+    if isinstance(mask, _Runs):
+        if shape and mask.size != shape:
             raise InputError(
-                f"{self.path} has boxes, but no segmentation.", "Give annotations with masks."
+                f"{which} is {mask.size[1]}x{mask.size[0]}, but the image {shape[1]}x{shape[0]}.",
+                _SAME_SIZE,
             )
-        truth = np.zeros_like(found.classes)
-        for each, index in zip(given, classes):
-            truth[rle.decode(self._mask(each, truth.shape))] = index
-        return {"mIoU": Pixels.of(truth, found.classes)}
-
-    def _mask(self, annotation: _Annotation, shape: tuple[int, ...]) -> dict[str, Any]:
-        """An object without a mask fills its box."""
-        x, y, w, h = annotation.bbox
-        given: Any = [[x, y, x + w, y, x + w, y + h, x, y + h]]
-        which = f"a mask of image {annotation.image_id} in {self.path}"
-        try:
-            if annotation.has_mask:
-                kind: Any = Union[List[List[float]], _Runs]
-                given = msgspec.json.decode(annotation.segmentation, type=kind, strict=False)
-        except msgspec.DecodeError as error:
-            raise InputError(f"{which} is damaged: {error}.", "Give polygons or RLE.") from None
-        if not isinstance(given, _Runs):
-            return rle.from_polygons(given, shape)
-        if given.size != shape:
-            raise InputError(
-                f"{which} is {given.size[1]}x{given.size[0]}, but the image {shape[1]}x{shape[0]}.",
-                "Run the images at the size that they were labelled at.",
-            )
-        return rle.from_counts(given.counts, shape)
+        mask = rle.from_counts(mask.counts, mask.size)
+    x, y, w, h = given.bbox
+    box, area = (x, y, x + w, y + h), w * h if given.area is None else given.area
+    points = given.keypoints or ()
+    return Region(given.category_id, box, given.turn or 0, mask, points, given.is_crowd, area)
 
 
-def _real_categories(dataset: _Dataset) -> dict[int, str]:
-    """Roboflow lists the others' supercategory as a category too, with no objects."""
-    used = {each.category_id for each in dataset.annotations}
-    return {
-        each.id: each.name or ""
-        for each in dataset.categories
-        if each.id in used
-        or not each.name
-        or all(other is each or other.supercategory != each.name for other in dataset.categories)
-        or each.supercategory == each.name
-    }
+def _upright_size(file: Path) -> tuple[int, ...]:
+    """Return what an image's header says. One that cannot be read is left for the run to name."""
+    import PIL.Image
+
+    try:
+        with PIL.Image.open(file, formats=["JPEG", "PNG", "BMP", "TIFF", "WEBP"]) as picture:
+            orientation = picture.getexif().get(_ORIENTATION_TAG) if "exif" in picture.info else 1
+            return picture.size[::-1] if orientation in (5, 6, 7, 8) else picture.size
+    except (OSError, ValueError, SyntaxError, PIL.Image.DecompressionBombError):
+        return ()
 
 
 def _read(path: Path) -> _Dataset:
@@ -181,11 +226,11 @@ def _read(path: Path) -> _Dataset:
     except (msgspec.DecodeError, RecursionError) as error:
         place = re.search(r"\(byte (\d+)\)", str(error))
         line = _tidied(text).encode()[: int(place[1])].count(b"\n") + 1 if place else 0
-        is_results = text.lstrip().startswith("[")
+        is_list = text.lstrip().startswith("[")
         raise InputError(
             f"{path} does not hold COCO annotations: {error}{f', on line {line}' if line else ''}.",
-            "It is a list, as a file of results is." if is_results else "",
-            "Give a JSON file of images, annotations and categories, like instances_val2017.json.",
+            "It is a list, like a file of results or Label Studio's own JSON." if is_list else "",
+            "Export the labels as COCO: a JSON file of images, annotations and categories.",
         ) from None
     for box in dataset.annotations:
         box.image_id = _number_if_it_is(box.image_id)

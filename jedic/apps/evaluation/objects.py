@@ -28,6 +28,7 @@ class Objects:
     keypoints: Array | None = None  # objects x points x (x, y, above 0 if labelled)
     angles: Array | None = None
     areas: Array | None = None  # which scale the distances between keypoints
+    unmasked: Array | bool = False  # true where the mask is only the box, and so judges no other
 
     def mark(self, found: Detections, measure: str) -> dict[str, Matches]:
         """Match boxes, and masks and keypoints where both sides have them."""
@@ -35,7 +36,9 @@ class Objects:
         found = found if counted.all() else found[counted]
         marks = {measure: self._match(found, self._box_overlaps(found), self.crowds)}
         if self.masks is not None and found.masks is not None:
-            marks[f"mask {measure}"] = self._match(found, self._mask_overlaps(found), self.crowds)
+            ignored = self.crowds | self.unmasked
+            overlaps = self._mask_overlaps(found, ignored)
+            marks[f"mask {measure}"] = self._match(found, overlaps, ignored)
         if self.keypoints is not None and found.keypoints is not None:
             found = found[_places(found.classes) < _MOST_POSES]
             ignored = self.crowds | ~(self.keypoints[..., 2] > 0).any(axis=1)
@@ -68,12 +71,12 @@ class Objects:
         union = _areas(own) + np.where(self.crowds, 0, _areas(true) - shared)
         return np.asarray(shared / np.maximum(union, 1e-12))
 
-    def _mask_overlaps(self, found: Detections) -> Array:
+    def _mask_overlaps(self, found: Detections, ignored: Array) -> Array:
         assert self.masks is not None and found.masks is not None
         overlaps = np.zeros((len(found), len(self.masks)))
         if len(rows := np.flatnonzero(np.isin(found.classes, self.classes))):
             masks = [rle.encode(found.masks[row]) for row in rows]
-            overlaps[rows] = rle.overlaps(masks, self.masks, self.crowds)
+            overlaps[rows] = rle.overlaps(masks, self.masks, ignored)
         return overlaps
 
     def _keypoint_similarities(self, found: Detections) -> Array:

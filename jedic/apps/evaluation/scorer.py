@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import logging
-from pathlib import Path, PurePosixPath
-from typing import Any, Generic, Iterable, TypeVar
+from pathlib import Path
+from typing import Any, Iterable
 
+from jedic.apps.evaluation.export import Export
+from jedic.apps.evaluation.matching import Entry, Index
 from jedic.apps.evaluation.scorecard import Marks, Matches, Scorecard
 from jedic.apps.images import Image
 from jedic.apps.io.frame import Frame
-from jedic.apps.io.listing import VIDEOS, suffix
 from jedic.apps.io.writer import Writer
-
-T = TypeVar("T")
+from jedic.apps.tasks.application import Application
+from jedic.errors import InputError, listed
 
 _log = logging.getLogger(__name__)
 
@@ -20,24 +21,44 @@ _log = logging.getLogger(__name__)
 class Scorer(Writer):
     """It keeps an image's marks and not its result, which for masks would take gigabytes."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, export: Export, app: Application) -> None:
+        self.path = export.path
+        self._export, self._app, self._index = export, app, Index(export.root)
         self._card, self._unknown = Scorecard(), 0
+
+    @property
+    def files(self) -> list[Path]:
+        """The files of labels and class names that it reads. `check` may find more."""
+        sources = {self.path, *(entry.source for entry in self._index.entries)}
+        return sorted(filter(Path.is_file, sources | self._export.class_lists))
 
     def is_label(self, file: Path) -> bool:
         """Say whether an image file is one of the labels, and so no input."""
         return False
 
     def check(self, files: Iterable[Path]) -> None:
-        """Refuse a run, before it starts, in which nothing could be scored."""
-        raise NotImplementedError
+        """Refuse a run, before it starts, whose labels are missing, damaged or in doubt."""
+        if not (matched := self._index.match(list(files))):
+            raise InputError(
+                f"{self.path} has labels for none of the images.",
+                f"It describes {listed((x.name for x in self._index.entries), 3) or 'no image'}.",
+                "Those of another split, or of another image with the same name, do not count.",
+                "Give the annotations of these images, or run the export's own images.",
+            )
+        self._check(matched)
 
     def mark(self, file: Path, result: Any) -> Marks | None:
         """Judge an image's result, or return None if the annotations do not cover that image."""
-        raise NotImplementedError
+        names = 0 if self._app.classes else len(self._app.names)  # which nothing has checked yet
+        if names and (highest := result.classes.max(initial=0)) >= names:
+            raise InputError(
+                f"the model gives class {highest}, but has only {names} names.",
+                "Give --names FILE, with a name for every class that it was trained on.",
+            )
+        return self._mark(file, result)
 
     def prepare(self, frame: Frame, image: Image | None, result: Any) -> Marks | None:
-        return self.mark(Path(frame.name), result)
+        return self.mark(frame.content, result) if isinstance(frame.content, Path) else None
 
     def write(self, prepared: Marks | None) -> None:
         if prepared is None:
@@ -59,23 +80,8 @@ class Scorer(Writer):
             _log.warning("%s labels nothing in the images that were run.", self.path)
         return scores
 
+    def _check(self, matched: dict[Path, Entry]) -> None:
+        raise NotImplementedError
 
-class ByName(Generic[T]):
-    """Find an image's entry by its name; between those of one name, by the folders they share."""
-
-    def __init__(self, entries: Iterable[tuple[str, T]]) -> None:
-        self._by_stem: dict[str, list[tuple[tuple[str, ...], T]]] = {}
-        for written, entry in entries:
-            name = PurePosixPath(written.strip().replace("\\", "/").lower())
-            self._by_stem.setdefault(_key(name.stem), []).append((name.parts[::-1], entry))
-
-    def find(self, file: Path) -> T | None:
-        parts = tuple(part.lower() for part in file.parts[::-1])
-        named = [] if suffix(file) in VIDEOS else self._by_stem.get(_key(file.stem.lower()), [])
-        shared = [sum(a == b for a, b in zip(parts, own)) for own, _ in named]
-        return named[shared.index(max(shared))][1] if named else None
-
-
-def _key(stem: str) -> str:
-    """Drop what does not tell names apart: leading zeros of a number, and spaces."""
-    return stem.lstrip("0") if stem.isdigit() else "".join(stem.split())
+    def _mark(self, file: Path, result: Any) -> Marks | None:
+        raise NotImplementedError

@@ -1,131 +1,216 @@
-"""Score a detector against YOLO's labels: a text file for each image, a line for each object."""
+"""Score against YOLO's labels: a text file for each image, and a line for each object."""
 
 from __future__ import annotations
 
 import logging
-import os
+import re
+from collections import defaultdict
+from functools import lru_cache
 from pathlib import Path
 from typing import Iterable, Sequence
 
 import cv2
 import numpy as np
 
-from jedic.apps.evaluation.categories import Pairing
-from jedic.apps.evaluation.objects import Objects
+from jedic.apps.evaluation.categories import Pairing, class_count
+from jedic.apps.evaluation.class_lists import is_class_list
+from jedic.apps.evaluation.export import Export
+from jedic.apps.evaluation.folders import absolute, mirrors, role_of, split_of
+from jedic.apps.evaluation.matching import Entry, is_copy
+from jedic.apps.evaluation.regions import Region, RegionScorer
 from jedic.apps.evaluation.scorecard import Marks
-from jedic.apps.evaluation.scorer import ByName, Scorer
 from jedic.apps.images import read_image
-from jedic.apps.results import Detections, rle
+from jedic.apps.io.listing import suffix
+from jedic.apps.results import Detections, Mask
 from jedic.apps.tasks.application import Application
-from jedic.apps.tasks.names import read_lines, read_names
+from jedic.apps.tasks.dense import Segment
+from jedic.apps.tasks.names import YAML, read_lines
 from jedic.arrays import Array
 from jedic.errors import InputError
-from jedic.files import walk_files
 
-_NAMES_FILES = ("classes.txt", "obj.names")  # as LabelImg and CVAT leave them among the labels
-_FORM = "Write CLASS X Y WIDTH HEIGHT, or CLASS and a polygon, in fractions of the image."
+_FORM = "Export as YOLO: CLASS X Y WIDTH HEIGHT, or CLASS and a polygon, in fractions of the image."
 _FARTHEST = 2  # a label may stick out of its image, but one in pixels goes far beyond this
+_FULL_EXPORTS = ("notes.json", "obj.data")  # Label Studio and CVAT write a file for every image
 
 _log = logging.getLogger(__name__)
 
 
-class YoloScorer(Scorer):
-    """`path` is a folder of labels, or a data.yaml. An image without a file shows nothing."""
+def yolo_files(files: Sequence[Path]) -> list[Path]:
+    """Return the text files of those folders in which any is a label, or which are named so."""
+    by_folder = defaultdict(list)
+    for file in files:
+        if suffix(file) == ".txt" and not (is_class_list(file) or file.name.startswith("README")):
+            by_folder[file.parent].append(file)
+    return [
+        file
+        for folder, texts in by_folder.items()
+        if role_of(folder.parts[-2:]) == "labels"
+        or folder.match("obj_*_data")
+        or any(map(_starts_as_label, texts))
+        for file in texts
+    ]
 
-    def __init__(self, path: Path, app: Application) -> None:
-        super().__init__(path)
-        self._classes = app.classes or len(app.names)
-        self._files = None
-        names: Path | None = path
-        if path.is_dir():
-            files = sorted(file for file in walk_files(path) if file.suffix == ".txt")
-            self._files = ByName((str(file), file) for file in files)
-            names = next((path / name for name in _NAMES_FILES if (path / name).is_file()), None)
-        given = dict(enumerate(read_names(names))) if names else {}
-        self._pairing = Pairing(path, app, given) if given else None
-        self._known = len(given) or self._classes
+
+class YoloScorer(RegionScorer):
+    """An image without a file shows nothing, if it lies among images that have one."""
+
+    def __init__(self, export: Export, app: Application, files: Sequence[Path]) -> None:
+        super().__init__(export, app)
+        # CVAT calls a task's images "train", whatever they are used for.
+        lists = [file.name for file in export.root.glob("*.txt") if split_of(file.stem)]
+        self._is_split = lists != ["train.txt"]
+        self._is_full = any((export.root / name).is_file() for name in _FULL_EXPORTS)
+        self._pairings: dict[Path, Pairing] = {}
+        self._pairing = lru_cache(None)(self._pairing_for)
+        self._unlabelled: set[Path] = set()
+        self._sizes: tuple[int, ...] = ()  # of a keypoint: 2 or 3 numbers, if the set has any
+        self._add(files)
 
     def check(self, files: Iterable[Path]) -> None:
-        labels = [self._labels_of(file) for file in files]
-        if not any(labels):
-            raise InputError(
-                f"{self.path} leads to labels for none of the images.",
-                "Keep those of images/x.jpg in labels/x.txt, or give the folder of the labels.",
-            )
-        for file in filter(None, labels):
-            self._read(file)
-        if missing := labels.count(None):
-            _log.warning("%d images have no label file, so they count as empty.", missing)
+        files = list(files)
+        if suffix(self.path) in YAML:  # which may lie far from the labels
+            folders = {
+                file.parent for file in files if file.parent.resolve() not in self._index.homes
+            }
+            places = {absolute(x) for folder in folders for x in mirrors(folder, ["labels"])}
+            self._add(yolo_files([file for place in places for file in place.glob("*.txt")]))
+        super().check(files)
+        self._unlabelled = self._without_objects(files)
+        if count := len(self._unlabelled):
+            _log.warning("%d images have no label file, so they count as empty.", count)
 
-    def mark(self, file: Path, result: Detections) -> Marks:
-        rows = self._read(labels) if (labels := self._labels_of(file)) else []
-        classes = np.array([row[0] for row in rows], np.intp)
-        if self._pairing:
-            classes = self._pairing.classes_of(classes.tolist())
+    def _add(self, files: Sequence[Path]) -> None:
+        for file in files:
+            self._index.add_file(file, file.stem, file, is_split=self._is_split)
+
+    def _without_objects(self, files: Sequence[Path]) -> set[Path]:
+        """Return the images without a file that are of the labelled set all the same."""
+        index, homes = self._index, self._index.homes
+        found = {file: index.find(file) for file in files}
+        # Labels that came without images stand for the whole folder of those that they match.
+        apart = (x for x, own in found.items() if own and not index.originals(own.name, own.homes))
+        folders = set() if self._is_full else {file.parent for file in apart}
+        trees = {home for home in homes if role_of(home.parts[-2:]) == "images"}
+        for folder in {file.parent for file in files}:
+            if (real := folder.resolve()) in homes or trees.intersection(real.parents):
+                folders.add(folder)
+
+        def is_of_set(file: Path) -> bool:
+            namesakes = (x for home in homes for x in index.originals(file.name, [home]))
+            return file.parent in folders or any(is_copy(file, x) for x in namesakes)
+
+        return {file for file, entry in found.items() if not entry and is_of_set(file)}
+
+    def _check(self, matched: dict[Path, Entry]) -> None:
+        self._refuse_mixed_folders(matched)
+        rows = {entry.source: self._read(entry.source) for entry in matched.values()}
+        long = [row[1:] for each in rows.values() for row in each if len(row) > 5]
+        lists = filter(None, map(self._export.classes_for, {file.parent for file in rows}))
+        shape = next(filter(None, (each.settings.get("kpt_shape") for each in lists)), None)
+        if stated := re.fullmatch(r"\W*([0-9]{1,6})\W+([23])\W*", str(shape)):
+            self._points, self._sizes = int(stated[1]), (int(stated[2]),)
+        elif len({len(row) for row in long}) == 1 and all(map(_has_visibilities, long)):
+            self._points, self._sizes = (len(long[0]) - 4) // 3, (3,)
+        self._has_masks, self._has_angles = bool(long) and not self._points, False
+        self._require_masks()
+        for file in rows:
+            self._pairing(file.parent)
+
+    def _refuse_mixed_folders(self, matched: dict[Path, Entry]) -> None:
+        """An image with no objects has no file, so a namesake's could pass for its own."""
+        first: dict[Path, Entry] = {}
+        for image, entry in () if self._is_full else matched.items():
+            if not self._index.originals(entry.name, entry.homes):
+                other = first.setdefault(image.parent, entry)
+                if other.source.parent != entry.source.parent:
+                    raise InputError(
+                        f"the labels for {image.parent} could be those in {other.source.parent} "
+                        f"or in {entry.source.parent}.",
+                        "Give the right folder, or keep the images in folders named like those.",
+                    )
+
+    def _pairing_for(self, folder: Path) -> Pairing | None:
+        if (given := self._export.classes_for(folder)) is None:
+            if isinstance(self._app, Segment):
+                raise InputError(
+                    f"nothing names the classes in {folder}, so the background is in doubt.",
+                    "Give the data.yaml that names them.",
+                )
+            return None
+        if given.path not in self._pairings:
+            self._pairings[given.path] = self._pair(given.path, given.names)
+        return self._pairings[given.path]
+
+    def _mark(self, file: Path, result: Detections | Mask) -> Marks | None:
+        entry = self._index.find(file)
+        if entry is None and file not in self._unlabelled:
+            return None
         image = read_image(file, lambda width, height: (1, 1))
-        shapes = [row[1:] for row, index in zip(rows, classes) if index >= 0]
-        objects = _objects(shapes, classes[classes >= 0], (image.width, image.height), result)
-        if objects is None:
-            raise InputError(f"{labels} does not hold labels for this model's task.", _FORM)
-        return objects.mark(result, "AP")
-
-    def _labels_of(self, image: Path) -> Path | None:
-        if self._files is not None:
-            return self._files.find(image)
-        before, _, after = str(image.absolute()).rpartition("/images/")
-        places = (Path(f"{before}/labels/{after}"), image)
-        return next(filter(os.path.isfile, (place.with_suffix(".txt") for place in places)), None)
+        size = image.width, image.height
+        if entry is None:
+            pairing = next(iter(self._pairings.values()), None)
+            return self._mark_regions([], pairing, size, result)
+        points = self._points
+        if not points and isinstance(result, Detections) and result.keypoints is not None:
+            points = result.keypoints.shape[1]
+        regions = [
+            self._region(entry.source, row, points, size) for row in self._read(entry.source)
+        ]
+        if isinstance(result, Mask):  # small things lie on top of large ones
+            regions.sort(key=_covered, reverse=True)
+        return self._mark_regions(regions, self._pairing(entry.source.parent), size, result)
 
     def _read(self, path: Path) -> list[Array]:
-        rows = []
+        given, rows = self._export.classes_for(path.parent), []
+        known = given.names if given else range(class_count(self._app))
         for number, line in read_lines(path, "YOLO labels"):
             try:
                 row = np.array(line.split(), float)
             except ValueError:
                 row = np.empty(0)
-            if len(row) < 5 or not np.abs(row[1:5]).max() <= _FARTHEST or row[0] % 1 or row[0] < 0:
+            is_sound = len(row) >= 5 and np.isfinite(row).all() and row[0] >= 0 and not row[0] % 1
+            if not is_sound or np.abs(row[1:5]).max() > _FARTHEST:
                 raise InputError(f"line {number} of {path} is not a label: {line[:60]!r}.", _FORM)
-            if row[0] >= self._known > 0:
+            if known and int(row[0]) not in known:
                 raise InputError(
                     f"line {number} of {path} has class {row[0]:g}, but there are only "
-                    f"{self._known} classes.",
+                    f"{len(known)} classes.",
                     "Give the data.yaml that names these labels' classes.",
                 )
-            rows.append(row)
+            is_tracked = len(row) == 6 and line.split()[-1].isdecimal()  # as CVAT numbers tracks
+            rows.append(row[:5] if is_tracked else row)
         return rows
 
-
-def _objects(
-    rows: Sequence[Array], classes: Array, size: tuple[int, int], found: Detections
-) -> Objects | None:
-    """A line's length leaves its meaning open, so what the model gives decides."""
-    points = 0 if found.keypoints is None else found.keypoints.shape[1]
-    boxes, angles = np.zeros((len(rows), 4)), np.zeros(len(rows))
-    keypoints, outlines = np.zeros((len(rows), points, 3)), []
-    for index, row in enumerate(rows):
-        if len(row) - 4 in (0, 2 * points, 3 * points):
-            (centre, sides), given = row[:4].reshape(2, 2) * size, row[4:]
-            outline = centre + sides * [[-0.5, -0.5], [0.5, -0.5], [0.5, 0.5], [-0.5, 0.5]]
-            if len(given):
-                given = given.reshape(points, -1)
+    def _region(self, path: Path, row: Array, points: int, size: tuple[int, int]) -> Region:
+        category, numbers, keypoints, mask = int(row[0]), row[1:], [], None
+        if len(numbers) - 4 in (0, *(points * each for each in self._sizes or (2, 3))):
+            centre, sides = numbers[:4].reshape(2, 2) * size
+            outline = centre + sides * [[-0.5], [0.5]]
+            if len(numbers) > 4:
+                given = numbers[4:].reshape(points, -1)
                 seen = given[:, 2] if given.shape[1] == 3 else (given > 0).any(axis=1)
-                keypoints[index] = np.column_stack([given[:, :2] * size, seen])
-        elif len(row) % 2 or points:
-            return None
+                keypoints = np.column_stack([given[:, :2] * size, seen]).ravel().tolist()
+        elif len(numbers) % 2 or points:
+            raise InputError(f"{path} does not hold labels for this model's task.", _FORM)
         else:
-            outline = row.reshape(-1, 2) * size
-        outlines.append(outline.ravel().tolist())
-        boxes[index] = *outline.min(axis=0), *outline.max(axis=0)
-        if found.angles is not None:
-            (x, y), (across, down), degrees = cv2.minAreaRect(outline.astype(np.float32))
-            boxes[index] = x - across / 2, y - down / 2, x + across / 2, y + down / 2
-            angles[index] = np.radians(degrees)
-    has_masks = found.masks is not None and all(len(row) > 4 for row in rows)
-    return Objects(
-        boxes,
-        classes,
-        np.zeros(len(rows), bool),
-        [rle.from_polygons([outline], size[::-1]) for outline in outlines] if has_masks else None,
-        keypoints if points else None,
-        angles,
-    )
+            outline = numbers.reshape(-1, 2) * size
+            mask = [outline.ravel().tolist()]
+            outline = outline.clip(0, size)
+        return Region(category, (*outline.min(axis=0), *outline.max(axis=0)), 0, mask, keypoints)
+
+
+def _starts_as_label(file: Path) -> bool:
+    with file.open("rb") as opened:
+        start = opened.read(1000).replace(b"\0", b"")  # which UTF-16 is half made of
+    return bool(re.search(rb"(?m)^\W*[0-9][-+.,e0-9]*([ \t]+[-+.,e0-9]+){4}", start))
+
+
+def _has_visibilities(numbers: Array) -> bool:
+    """After its box, each keypoint has x, y, and 0, 1 or 2."""
+    return len(numbers) % 3 == 1 and bool(np.isin(numbers[6::3], (0, 1, 2)).all())
+
+
+def _covered(region: Region) -> float:
+    if not isinstance(region.mask, list):
+        return float(np.ptp(np.reshape(region.box, (2, 2)), axis=0).prod())
+    return cv2.contourArea(np.array(region.mask, np.float32).reshape(-1, 2))

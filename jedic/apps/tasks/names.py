@@ -29,6 +29,7 @@ COCO_NAMES = [
 
 YAML = (".yaml", ".yml")
 
+_FORM = "Write them as names: [nut, bolt], or by number from 0."
 _COMMENT = re.compile(r"^\s*#.*|\s#(?!\d).*")  # leaves "C#" and "key #2" alone
 
 
@@ -52,24 +53,35 @@ def read_names(names: StrPath | Sequence[str]) -> list[str]:
     return [" ".join(name.split()) for name in found]
 
 
+def read_yaml(path: Path) -> dict[str, Any]:
+    """Return a data.yaml's entries by their keys in lower case. Its numbers are left as text."""
+    return _by_key(_load_yaml(path, read_text(path, "a data.yaml")))
+
+
 def _lines(text: str) -> list[tuple[int, str]]:
     lines = (_COMMENT.sub("", line).strip() for line in text.split("\n"))
     return [(number, line) for number, line in enumerate(lines, 1) if line]
 
 
-def _structured_names(path: Path, text: str) -> list[str]:
+def _load_yaml(path: Path, text: str) -> Any:
     import yaml
 
-    form = "Write them as names: [nut, bolt], or by number from 0."
     try:
         # This loader builds only lists, dicts and text, so a class named "no" or "007" stays that.
-        document = yaml.load(text.replace("\xa0", " ").expandtabs(2), yaml.BaseLoader)
+        return yaml.load(text.replace("\xa0", " ").expandtabs(2), yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"cannot read {path}: {' '.join(str(error).split())}.", form) from None
-    keys = {key.lower(): x for key, x in document.items()} if isinstance(document, dict) else {}
+        raise InputError(f"cannot read {path}: {' '.join(str(error).split())}.", _FORM) from None
+
+
+def _by_key(document: Any) -> dict[str, Any]:
+    return {key.lower(): x for key, x in document.items()} if isinstance(document, dict) else {}
+
+
+def _structured_names(path: Path, text: str) -> list[str]:
+    keys = _by_key(document := _load_yaml(path, text))
     found = _in_order(keys.get("names", keys.get("id2label", document)))
     if not found or not all(isinstance(name, str) and name for name in found):
-        raise InputError(f"{path} has no list of names.", form)
+        raise InputError(f"{path} has no list of names.", _FORM)
     if keys.get("nc", str(len(found))) != str(len(found)):
         raise InputError(
             f"{path} has {len(found)} names, but says nc: {keys['nc']}.", "Make them agree."

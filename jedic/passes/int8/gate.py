@@ -64,10 +64,11 @@ class Gate:
         self._reader, self._scorer = reader, None
         self._has_task = type(reader.app) is not Application and all(f.is_image for f in frames)
         if annotations is not None:
-            if not self._has_task:
+            # An array was saved under a number, which could pass for the name of an image.
+            if not self._has_task or any(frame.path.suffix == ".npz" for frame in frames):
                 raise InputError(
                     "--annotations needs image files, and a model with an application.",
-                    "Name one with --app, or leave --annotations out.",
+                    "Give those, naming the application with --app, or leave --annotations out.",
                 )
             self._scorer = open_scorer(annotations, reader.app)
             self._scorer.check(frame.path for frame in frames)

@@ -17,9 +17,11 @@ from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Sequence
 import numpy as np
 
 from jedic.apps import Application, Image
+from jedic.apps.evaluation.scoring import open_scorer
 from jedic.apps.images import UnreadableImage
 from jedic.apps.io.listing import TENSORS, VIDEOS, list_files, suffix
 from jedic.apps.io.tensors import read_tensors
+from jedic.apps.tasks.dense import Segment
 from jedic.arrays import Array
 from jedic.bundle.manifest import Manifest
 from jedic.errors import InputError, listed
@@ -47,6 +49,9 @@ class SampleReader:
         self.libraries, self.progress = options.libraries, options.progress
         self._manifest, self._inputs, self._scratch = manifest, manifest.inputs, scratch
         self._saved = 0
+        # Label maps may lie among the photos, and are no samples.
+        labels = options.annotations if isinstance(app, Segment) else None
+        self._scorer = None if labels is None else open_scorer(labels, app)
 
     @contextmanager
     def scratch_folder(self) -> Iterator[Path]:
@@ -138,7 +143,7 @@ class SampleReader:
                         f"{option} takes images or arrays, and {path} is a video.",
                         "Save some of its frames, as in: ffmpeg -i VIDEO -r 1 frames/%d.jpg",
                     )
-                else:
+                elif not (self._scorer and self._scorer.is_label(path)):
                     self._require_images(option)
                     yield path, True
 

@@ -33,10 +33,12 @@ def score(tmp_path, image):
 
 
 def test_boxes_in_a_folder_or_behind_a_data_yaml(score, tmp_path):
-    (tmp_path / "data.yaml").write_text("val: images/val\nnames:\n  0: bolt\n  1: nut\n")
-
     assert score("1 0.5 0.5 0.5 0.5")["AP"] == 1
     assert score("0 0.5 0.5 0.5 0.5")["AP"] == 0
+
+    (tmp_path / "data.yaml").write_text("val: images/val\nnames:\n  0: bolt\n  1: nut\n")
+
+    assert score("0 0.5 0.5 0.5 0.5")["AP"] == 1
     assert score("0 0.5 0.5 0.5 0.5", "data.yaml")["AP"] == 1
 
 

@@ -1,0 +1,61 @@
+"""A set of labels as a tool saved it, found from any of its files or folders."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from pathlib import Path
+from typing import Iterator
+
+from jedic.apps.evaluation.class_lists import (
+    ClassList,
+    class_list_in,
+    is_class_list,
+    read_class_list,
+)
+from jedic.apps.evaluation.folders import LABEL_FOLDERS, absolute, enclosing, split_of
+from jedic.apps.io.listing import suffix
+from jedic.apps.tasks.names import YAML
+from jedic.files import walk_files
+
+
+class Export:
+    def __init__(self, path: Path) -> None:
+        self.path = path  # as the user named it
+        self.folder = absolute(path if path.is_dir() else path.parent)
+        self.root = enclosing(self.folder)[-1]
+        self.class_lists: set[Path] = set()  # that were read
+        self.classes_for = lru_cache(None)(self._classes_for)
+
+    def searches(self) -> Iterator[list[Path]]:
+        """Yield the files where the labels may be: below what was named, and then further out."""
+        inner, *outer = enclosing(self.folder)
+        if suffix(self.path) in YAML:  # which may lie anywhere, and says where its set is
+            settings = read_class_list(self.path).settings
+            root, masks = (str(settings.get(key, "")) for key in ("path", "masks_dir"))
+            yield _beside_images(inner, masks)
+            yield _beside_images(absolute(inner / root), masks)
+        else:
+            yield sorted(walk_files(inner))
+        for folder in dict.fromkeys([*outer, *enclosing(inner.resolve())[1:]]):
+            yield _beside_images(folder)
+
+    def _classes_for(self, folder: Path) -> ClassList | None:
+        """Return the list of classes that was named, or else the nearest to a folder of labels."""
+        found: ClassList | None
+        if is_class_list(self.path) and not self.path.is_dir():
+            found = read_class_list(self.path)
+        else:
+            folder = absolute(folder)
+            named = [x for x in folder.parents if self.root in (x, *x.parents)]
+            places = dict.fromkeys([folder, *named, *enclosing(folder.resolve())])
+            found = next(filter(None, map(class_list_in, places)), None)
+        self.class_lists.update([found.path] if found else [])
+        return found
+
+
+def _beside_images(root: Path, masks: str = "") -> list[Path]:
+    """Return the files in the usual places only, since the folder may hold anything else."""
+    children = list(root.glob("[!.]*"))
+    usual = [x for x in children if x.name in (*LABEL_FOLDERS, masks) or split_of(x.name)]
+    folders = (x for x in (*usual, *root.glob("[!.]*/labels")) if x.is_dir())
+    return sorted({*filter(Path.is_file, children), *(x for f in folders for x in walk_files(f))})
