@@ -66,7 +66,7 @@ def read_class_list(path: Path) -> ClassList:
         return ClassList(path, {each.id: each.name for each in notes.categories})
     if suffix(path) == ".csv":
         rows = [row for row in read_rows(path) if row[0].lower() != "pixel value"]
-        if not rows or any(len(row) < 2 or not row[0].isdecimal() for row in rows):
+        if not rows or not all(row[0].isdecimal() and any(row[1:2]) for row in rows):
             raise InputError(
                 f"{path} does not give a class for each pixel value.",
                 "Write lines like: 1, road. A list of images is for a classifier.",
@@ -95,7 +95,9 @@ def read_rows(path: Path) -> list[list[str]]:
 
 
 def _names_classes(file: Path) -> bool:
-    """YAML files and notes are kept for other ends too."""
-    if suffix(file) not in (*YAML, ".json"):
-        return True
-    return bool(re.search(r'(?mi)^\s*names\s*:|"categories"', read_text(file, "a list of classes")))
+    """YAML files and notes are kept for other ends too. An empty one may be a failed download."""
+    if not file.is_file() or suffix(file) not in (*YAML, ".json"):
+        return file.is_file()
+    text = read_text(file, "a list of classes")
+    is_lost = file.stem in ("data", "notes") and not text.strip()
+    return is_lost or bool(re.search(r'(?mi)^\s*names\s*:|"categories"', text))

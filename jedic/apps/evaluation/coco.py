@@ -60,10 +60,18 @@ class _Annotation(msgspec.Struct):
     @property
     def turn(self) -> float | None:
         """The box's angle in radians. That of a mask, such as an ellipse's, is in it already."""
-        degrees = self.attributes.get("rotation") if isinstance(self.attributes, dict) else None
-        if re.fullmatch(r"-?[0-9]+(\.[0-9]*)?(e-[0-9]+)?", str(degrees)) and not self.has_mask:
-            return math.radians(float(str(degrees)))
-        return self.angle
+        if (
+            not (isinstance(self.attributes, dict) and "rotation" in self.attributes)
+            or self.has_mask
+        ):
+            return self.angle
+        try:
+            return math.radians(msgspec.convert(self.attributes["rotation"], float, strict=False))
+        except msgspec.ValidationError:
+            raise InputError(
+                f"a box of image {self.image_id} has the rotation {self.attributes['rotation']!r}.",
+                "Give it in degrees, clockwise.",
+            ) from None
 
 
 class _Image(msgspec.Struct):
@@ -130,7 +138,7 @@ class CocoScorer(RegionScorer):
         self._used = files
         given = [each for file in files for each in self._datasets[file].annotations]
         self._has_masks = any(each.has_mask for each in given)
-        self._has_angles = any(each.turn is not None for each in given)
+        self._has_angles = bool({each.turn for each in given} - {None})  # each is checked
         self._points = max((len(each.keypoints or ()) for each in given), default=0) // 3
 
     def _pairing_for(self, file: Path) -> Pairing:

@@ -9,7 +9,7 @@ from typing import Sequence
 
 import numpy as np
 
-from jedic.apps.evaluation.categories import BACKGROUND, Pairing, class_count
+from jedic.apps.evaluation.categories import BACKGROUND, Pairing, class_count, name_key
 from jedic.apps.evaluation.class_lists import ClassList
 from jedic.apps.evaluation.export import Export
 from jedic.apps.evaluation.folders import IMAGE_FOLDERS, LABEL_FOLDERS, absolute, mirrors, role_of
@@ -37,7 +37,9 @@ def label_map_files(files: Sequence[Path], root: Path) -> tuple[list[Path], list
     sure, unsure = [], []
     for file in (x for x in pictures if x.parent / x.stem not in photos):
         role = role_of(file.parts[len(root.parts) : -1])
-        is_paired = _ENDING.search(file.stem) and file.parent / _ENDING.sub("", file.stem) in stems
+        is_paired = (
+            file.stem.endswith("_mask") and file.parent / _ENDING.sub("", file.stem) in stems
+        )
         if is_paired or role in map(str.lower, LABEL_FOLDERS):
             sure.append(file)
         elif not role:
@@ -51,8 +53,10 @@ class LabelMapScorer(Scorer):
         self._maps = {file.resolve() for file in files}
         self._pairings: dict[Path, Pairing] = {}
         for file in files:
+            # What `--draw` puts beside a map is no photo, but a tinted copy.
+            add = self._index.add_apart if file.stem.endswith(".mask") else self._index.add_file
             for stem in {file.stem, _ENDING.sub("", file.stem)}:
-                self._index.add_file(file, stem, file)
+                add(file, stem, file)
 
     def is_label(self, file: Path) -> bool:
         """Maps of other splits, and CVAT's maps of instances, are no input either."""
@@ -100,7 +104,15 @@ class LabelMapScorer(Scorer):
 
     def _names(self, given: ClassList) -> dict[int, str]:
         """Ultralytics names only the foreground of a set that has one class."""
-        return {0: BACKGROUND, 1: given.names[0]} if list(given.names) == [0] else {**given.names}
+        if list(given.names) == [0]:
+            return {0: BACKGROUND, 1: given.names[0]}
+        own, listed = ([*map(name_key, x)] for x in (self._app.names, given.names.values()))
+        if BACKGROUND in own and set(listed) == set(own) - {BACKGROUND} and 0 in given.names:
+            raise InputError(
+                f"{given.path} has no background, so 0 could be that or {given.names[0]}.",
+                "List a class for every pixel value, in order.",
+            )
+        return {**given.names}
 
     def _category(self, value: int, given: ClassList | None) -> int | None:
         mapping = given.settings.get("label_mapping") if given else None  # Ultralytics'

@@ -25,7 +25,7 @@ _CVAT_LINE = re.compile(r'(?:"(.+)"|(\S+))((?:\s+[0-9]{1,9})*)')
 _UNTAGGED = "no_label"  # CVAT's folder for images without a class
 # What Label Studio's table holds besides the image and its class.
 _BOOKKEEPING = {
-    "id", "annotation_id", "annotator", "agreement", "created_at", "updated_at", "lead_time", "",
+    "id", "annotation_id", "annotator", "agreement", "created_at", "updated_at", "lead_time",
 }  # fmt: skip
 _ONE_CLASS = "Top-1 accuracy needs one class for each image."
 
@@ -216,6 +216,7 @@ def _read_table(path: Path) -> tuple[list[str], list[tuple[str, str]]]:
     """
     header, *rows = read_rows(path) or [[]]
     columns = {name: [x[n] if n < len(x) else "" for x in rows] for n, name in enumerate(header)}
+    columns.pop("", None)  # a spreadsheet's row numbers, or its last separator
     places = (x for x, cells in columns.items() if any(suffix(Path(c)) in IMAGES for c in cells))
     images = columns.pop(next(places, ""), [])
     if len(columns) > 1 and all({*cells} <= {"0", "1"} for cells in columns.values()):

@@ -68,6 +68,10 @@ class Index:
         own = tuple(x for x in subsets(self._folders(source)) if is_split or not split_of(x))
         self._add(Entry(source, value, stem, own, self._homes(source.parent)))
 
+    def add_apart(self, source: Path, stem: str, value: Any) -> None:
+        """Add a file that labels one image, which is none of those around it."""
+        self._add(Entry(source, value, stem, subsets(self._folders(source)), ()))
+
     def add_listed(self, source: Path, written: str, value: Any) -> None:
         """Add an image that a file lists, by a path or an address."""
         path = PurePosixPath(unquote(written.strip()).split("?d=")[-1].replace("\\", "/"))

@@ -8,6 +8,7 @@ from jedic.apps.evaluation import labels
 from jedic.apps.evaluation.class_lists import is_class_list
 from jedic.apps.evaluation.coco import CocoScorer, coco_files
 from jedic.apps.evaluation.export import Export
+from jedic.apps.evaluation.folders import split_of
 from jedic.apps.evaluation.label_maps import LabelMapScorer, label_map_files
 from jedic.apps.evaluation.scorer import Scorer
 from jedic.apps.evaluation.yolo import YoloScorer, yolo_files
@@ -50,7 +51,8 @@ def open_scorer(annotations: StrPath, app: Application) -> Scorer:
 
 def _of_regions(export: Export, app: Application) -> Scorer | None:
     path = export.path
-    if not (path.is_dir() or is_class_list(path) or path.name == "obj.data"):
+    is_index = path.name == "obj.data" or (suffix(path) == ".txt" and split_of(path.stem))
+    if not (path.is_dir() or is_class_list(path) or is_index):
         return None if suffix(path) in (".csv", ".txt") else CocoScorer(export, app, [path])
     for files in export.searches():
         maps, pictures = (

@@ -12,7 +12,6 @@ import numpy as np
 from jedic.apps import Application
 from jedic.apps.evaluation.agreement import as_truth
 from jedic.apps.evaluation.scorecard import Mark, Scorecard
-from jedic.apps.evaluation.scoring import open_scorer
 from jedic.arrays import Array
 from jedic.errors import InputError
 from jedic.files import StrPath
@@ -61,17 +60,13 @@ class Gate:
         frames: Sequence[Sample],
         annotations: StrPath | None,
     ) -> None:
-        self._reader, self._scorer = reader, None
+        self._reader, self._scorer = reader, reader.scorer
         self._has_task = type(reader.app) is not Application and all(f.is_image for f in frames)
-        if annotations is not None:
-            # An array was saved under a number, which could pass for the name of an image.
-            if not self._has_task or any(frame.path.suffix == ".npz" for frame in frames):
-                raise InputError(
-                    "--annotations needs image files, and a model with an application.",
-                    "Give those, naming the application with --app, or leave --annotations out.",
-                )
-            self._scorer = open_scorer(annotations, reader.app)
-            self._scorer.check(frame.path for frame in frames)
+        if annotations is not None and not (self._has_task and all(f.is_file for f in frames)):
+            raise InputError(
+                "--annotations needs image files, and a model with an application.",
+                "Give those, naming the application with --app, or leave --annotations out.",
+            )
         self._float = self._open(graph)
 
     def judge(self, trials: Iterable[tuple[Graph, Sequence[Sample]]]) -> Judgement:

@@ -21,7 +21,6 @@ from jedic.apps.evaluation.scoring import open_scorer
 from jedic.apps.images import UnreadableImage
 from jedic.apps.io.listing import TENSORS, VIDEOS, list_files, suffix
 from jedic.apps.io.tensors import read_tensors
-from jedic.apps.tasks.dense import Segment
 from jedic.arrays import Array
 from jedic.bundle.manifest import Manifest
 from jedic.errors import InputError, listed
@@ -40,6 +39,11 @@ class Sample(NamedTuple):
     digest: bytes  # of the tensors, so it covers the pre-processing too
     view: int = 0  # 0 is the image as it is; see `vary`
 
+    @property
+    def is_file(self) -> bool:
+        """Whether it is the user's own image, whose name can lead to labels."""
+        return self.path.suffix != ".npz"
+
 
 class SampleReader:
     def __init__(
@@ -49,9 +53,9 @@ class SampleReader:
         self.libraries, self.progress = options.libraries, options.progress
         self._manifest, self._inputs, self._scratch = manifest, manifest.inputs, scratch
         self._saved = 0
-        # Label maps may lie among the photos, and are no samples.
-        labels = options.annotations if isinstance(app, Segment) else None
-        self._scorer = None if labels is None else open_scorer(labels, app)
+        labels = options.annotations if app.takes_images else None
+        self.scorer = None if labels is None else open_scorer(labels, app)
+        self._scored = "--calibration" if options.validation is None else "--validation"
 
     @contextmanager
     def scratch_folder(self) -> Iterator[Path]:
@@ -86,6 +90,8 @@ class SampleReader:
             )
         if unreadable:
             _log.warning("%s: skipped unreadable images: %s", option, listed(unreadable))
+        if self.scorer and option == self._scored and all(frame.is_file for frame in frames):
+            self.scorer.check(frame.path for frame in frames)
         return frames
 
     def batches(
@@ -110,7 +116,7 @@ class SampleReader:
         return whole if count == self.batch else self.row(whole, 0)
 
     def picture(self, frame: Sample) -> Image:
-        if frame.path.suffix != ".npz":
+        if frame.is_file:
             return self.app.read(frame.path)
         with np.load(frame.path) as saved:
             return Image.of(*saved.values())
@@ -143,7 +149,7 @@ class SampleReader:
                         f"{option} takes images or arrays, and {path} is a video.",
                         "Save some of its frames, as in: ffmpeg -i VIDEO -r 1 frames/%d.jpg",
                     )
-                elif not (self._scorer and self._scorer.is_label(path)):
+                elif not (self.scorer and self.scorer.is_label(path)):
                     self._require_images(option)
                     yield path, True
 

@@ -64,6 +64,13 @@ def test_a_class_beyond_the_names_shows_that_they_are_not_the_model_s():
         run(detector(["keyboard", "mouse"], 0), "a.jpg", "labels", one(64))
 
 
+def test_an_empty_data_yaml_is_not_passed_over():
+    write({"labels/a.txt": f"1 {LINE}", "images/a.jpg": PHOTO, "data.yaml": ""})
+
+    with pytest.raises(InputError, match="no list of names"):
+        run(detector(), "images", "labels", one())
+
+
 def test_lists_of_classes_that_disagree_are_refused_until_one_is_named():
     write({"labels/a.txt": f"1 {LINE}", "images/a.jpg": PHOTO})
     write({"classes.txt": "bolt\nnut", "data.yaml": "names: [nut, bolt]", "ci.yaml": "on: push"})

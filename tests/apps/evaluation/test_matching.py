@@ -60,7 +60,7 @@ EXPORTS = {
             "set/val.txt": "data/obj_val_data/1.jpg",
         },
         "obj_val_data",
-        ["obj_val_data", "obj.names", "obj.data"],
+        ["obj_val_data", "obj.names", "obj.data", "train.txt"],
     ),
     "CVAT COCO": (
         in_coco("images/%s", "annotations/instances_%s.json"),

@@ -35,6 +35,8 @@ def test_cvat_s_rotation_turns_a_box_for_every_kind_of_detector():
     assert from_coco(one(angles=floats([np.pi / 3])), **turned)["AP"] == 1
     assert from_coco(one(angles=floats([-np.pi / 3])), **turned)["AP75"] == 0
     assert from_coco(one(box=[40 - reach, 0, 40 + reach, 40]), **turned)["AP"] == 1
+    with pytest.raises(InputError, match="rotation 'n/a'"):
+        from_coco(one(), attributes={"rotation": "n/a"})
 
 
 def test_an_oriented_detector_needs_an_angle_or_an_outline():
@@ -161,6 +163,19 @@ def test_segmentation_follows_the_names_of_the_classes(tool, caplog):
         for given in inputs:
             assert run(app, f"set/{given}", f"set/{part}", right) == {"mIoU": 1}, (given, part)
     assert "2 images are not in" not in caplog.text  # the photo of the other split is the only one
+
+
+def test_the_maps_that_a_run_drew_serve_as_labels():
+    write({"a.jpg": PHOTO, "drawn/a.jpg": PHOTO, "drawn/a.mask.png": VALUES})
+
+    assert run(segmenter(classes=2), "a.jpg", "drawn", Mask(VALUES)) == {"mIoU": 1}
+
+
+def test_a_list_without_the_background_leaves_the_pixel_values_in_doubt():
+    write({"images/a.jpg": PHOTO, "masks/a.png": VALUES, "classes.txt": "road\nsky"})
+
+    with pytest.raises(InputError, match="0 could be that or road"):
+        run(segmenter(["background", "road", "sky"]), "images", "masks", Mask(VALUES))
 
 
 def test_white_is_a_class_only_in_a_set_that_is_black_and_white():
