@@ -17,8 +17,8 @@ from jedic.arrays import Array
 from jedic.errors import InputError, listed
 
 BACKGROUND = "background"
+UNUSED = "unused"
 
-_UNUSED = "unused"
 _SPELLINGS = {
     # Pascal VOC and darknet spell these of COCO's names their own way.
     "aeroplane": "airplane",
@@ -26,7 +26,7 @@ _SPELLINGS = {
     "sofa": "couch",
     "tvmonitor": "tv",
     "bg": BACKGROUND,
-    "na": _UNUSED,
+    "na": UNUSED,
 }
 _ALIKE = 0.85  # as "cars" is to "car", and "cat" is not
 _GIVE_NAMES = "Give --names FILE, with the labels' name for each class, in the model's order."
@@ -90,7 +90,7 @@ class Pairing:
         for id_, index in classes.items():
             if keys.count(keys[index]) > 1 and id_ not in self._empty:
                 raise InputError(f"the model has two classes named {names[index]}.", _GIVE_NAMES)
-        blank = {_UNUSED} if isinstance(self._app, Segment) else {_UNUSED, BACKGROUND}
+        blank = {UNUSED} if isinstance(self._app, Segment) else {UNUSED, BACKGROUND}
         left = [x for n, x in enumerate(names) if n not in classes.values()]
         left, others = [x for x in left if name_key(x) not in blank], self._without_class(classes)
         if not (classes and left and others):
@@ -103,7 +103,7 @@ class Pairing:
                 f"{self._path} has {listed(alike or others)}, which may be other names for the "
                 f"model's {listed(left)}.",
                 _GIVE_NAMES,
-                f"Write {_UNUSED} for a class that they do not have.",
+                f"Write {UNUSED} for a class that they do not have.",
             )
         return classes
 

@@ -12,7 +12,7 @@ from typing import Iterable, Sequence
 import cv2
 import numpy as np
 
-from jedic.apps.evaluation.categories import Pairing, class_count
+from jedic.apps.evaluation.categories import BACKGROUND, UNUSED, Pairing, class_count, name_key
 from jedic.apps.evaluation.class_lists import is_class_list
 from jedic.apps.evaluation.export import Export
 from jedic.apps.evaluation.folders import absolute, mirrors, role_of, split_of
@@ -131,9 +131,10 @@ class YoloScorer(RegionScorer):
 
     def _pairing_for(self, folder: Path) -> Pairing | None:
         if (given := self._export.classes_for(folder)) is None:
-            if isinstance(self._app, Segment):
+            first = name_key(self._app.name_of(0))  # YOLO's numbers leave no room for a background
+            if isinstance(self._app, Segment) or first in (BACKGROUND, UNUSED):
                 raise InputError(
-                    f"nothing names the classes in {folder}, so the background is in doubt.",
+                    f"nothing names the classes in {folder}, which has no class for a background.",
                     "Give the data.yaml that names them.",
                 )
             return None

@@ -64,6 +64,13 @@ def test_a_class_beyond_the_names_shows_that_they_are_not_the_model_s():
         run(detector(["keyboard", "mouse"], 0), "a.jpg", "labels", one(64))
 
 
+def test_yolo_s_bare_numbers_are_not_those_of_a_model_that_counts_from_1():
+    write({"labels/a.txt": f"0 {LINE}", "images/a.jpg": PHOTO})
+
+    with pytest.raises(InputError, match="nothing names the classes"):
+        run(detector([], 91), "images", "labels", one())
+
+
 def test_an_empty_data_yaml_is_not_passed_over():
     write({"labels/a.txt": f"1 {LINE}", "images/a.jpg": PHOTO, "data.yaml": ""})
 
