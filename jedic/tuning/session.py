@@ -32,7 +32,7 @@ from jedic.compiler.planning import search, search_space
 from jedic.compiler.preparation import place
 from jedic.compiler.quantization import dequantize
 from jedic.errors import InputError, choose
-from jedic.files import StrPath, cannot_write, locked, sha256
+from jedic.files import StrPath, cannot_write, locked, sha256, walk_files
 from jedic.ir import Graph
 from jedic.mapping import Mapping, Split, default_buffers, stage_flags
 from jedic.models import model_name
@@ -151,20 +151,29 @@ def _conditions(options: Options, inputs: Sequence[StrPath]) -> dict[str, Any]:
     if options.split not in (None, AUTO):
         facts["split"] = str(options.split)
     if options.calibration is not None:  # it decides which layers stay in FP16
-        facts.update({x: _content(values[x]) for x in ("calibration", "validation", "annotations")})
+        facts.update({x: _content(values[x]) for x in ("calibration", "validation")})
+        facts["annotations"] = _labels(options.annotations)
         facts["calibration_method"] = options.calibration_method
     if options.embed:
         facts["embedding"] = tuple(options.embedding)
     return facts
 
 
+def _labels(given: StrPath | None) -> list[str] | None:
+    if given is None:
+        return None
+    files = sorted(walk_files(Path(given))) if Path(given).is_dir() else [Path(given)]
+    return [sha256(file) for file in files if file.is_file()]
+
+
 def _content(data: Any) -> Any:
     """Return a digest of files or arrays, in whatever form --calibration takes them."""
     if isinstance(data, (str, os.PathLike)):
         path = Path(data)
-        is_single = path.suffix.lower() == ".json" or is_cache(path)
         return [
-            sha256(file) for file in ([path] if is_single else list_files([path])) if file.is_file()
+            sha256(file)
+            for file in ([path] if is_cache(path) else list_files([path]))
+            if file.is_file()
         ]
     if isinstance(data, dict):
         return [(name, _content(value)) for name, value in sorted(data.items())]

@@ -80,7 +80,7 @@ class JsonWriter(Writer):
         self._path, self._app, self._scorer, self._appends = path, app, scorer, append
         self._marks = _SEEDED if seeded else {}
         self._is_lines = suffix(path) in _LINES
-        self._categories = scorer.categories if scorer else category_ids(app)
+        self._categories = scorer.categories if scorer and not self._is_lines else category_ids(app)
         self._encoder = msgspec.json.Encoder(enc_hook=_plain)
         self._separator, self._ending = (b"", b"") if self._is_lines else (b"\n", b"\n]\n")
         self._file: IO[bytes] | None = None
