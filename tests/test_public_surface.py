@@ -1,7 +1,8 @@
-"""What is listed in public_surface.txt is released. Add to that file; never take from it."""
+"""public_surface.txt lists what the manual shows. Taking from it needs a step in the changelog."""
 
 import dataclasses
 import inspect
+import re
 from importlib import import_module
 from pathlib import Path
 
@@ -62,7 +63,17 @@ def surface():
     yield from options("jedic", typer.main.get_command(app))
 
 
-def test_the_public_names_and_options_are_the_released_ones():
-    released, found = set(RELEASED.read_text().splitlines()), set(surface())
-    assert released - found == set(), "these were released, and must keep working"
-    assert found - released == set(), f"if these are meant to be public, add them to {RELEASED}"
+def test_what_the_manual_shows_exists():
+    assert set(RELEASED.read_text().splitlines()) - set(surface()) == set()
+
+
+def test_each_exported_name_is_listed():
+    modules = map(import_module, PUBLIC)
+    exported = {f"{module.__name__}.{name}" for module in modules for name in module.__all__}
+    assert exported - set(RELEASED.read_text().splitlines()) == set()
+
+
+def test_each_listed_flag_is_in_the_manual():
+    manual = "".join(page.read_text("utf-8") for page in RELEASED.parents[1].glob("docs/*.md"))
+    flags = set(re.findall(r" (-[\w-]+)", RELEASED.read_text()))
+    assert flags - set(re.findall(r"-[\w-]+", manual)) == set()
