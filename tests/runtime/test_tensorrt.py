@@ -10,10 +10,12 @@ from onnx import helper
 
 import jedic
 from jedic import JedicError, Pipeline
+from jedic.errors import Unavailable
 from jedic.runtime.cuda.lanes import CudaFence, DeviceLane
 from jedic.runtime.host.sessions import Session
 from jedic.runtime.selftest import verify
 from jedic.runtime.tensorrt import engines
+from jedic.runtime.tensorrt.library import TENSORRT, Library, open_library
 from tests.backends.models import frames, save, with_determinant, with_selection, worst_error
 from tests.doubles.machines import JETPACKS, WITH_DLA
 
@@ -215,6 +217,13 @@ def test_a_launch_error_names_the_stage_and_the_reason(machines, compiled):
         board.gpu.fail("execute_async_v3", "cudaErrorInvalidValue")
         with pytest.raises(JedicError, match=r"stage 1 on dla. failed: .*cudaErrorInvalidValue"):
             list(pipeline.map(frames(1)[0] for _ in count()))
+
+
+@pytest.mark.parametrize("make", [Library.new_builder, Library.new_runtime])
+def test_tensorrt_that_cannot_start_gives_its_reason(machines, make):
+    machines.workstation("8.5.2.2").trt.has_driver = False
+    with pytest.raises(Unavailable, match="cannot start: CUDA initialization failure with error"):
+        make(open_library(TENSORRT))
 
 
 def test_a_context_that_cannot_be_made_frees_the_others(machines, compiled):

@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import ctypes
 import re
+from contextlib import suppress
 from functools import lru_cache
 from importlib import import_module
 from pathlib import Path
@@ -24,7 +25,7 @@ from typing import Any, Sequence
 from jedic.board.jetson import find_board
 from jedic.errors import InputError, JedicError, Unavailable, first_line
 from jedic.runtime.cuda.api import prepare_environment
-from jedic.runtime.tensorrt.log import Log
+from jedic.runtime.tensorrt.log import Log, first_error
 
 TENSORRT, RTX = "tensorrt", "tensorrt_rtx"
 
@@ -99,16 +100,10 @@ class Library:
         return getattr(self.trt.DataType, next(k for k, v in _TYPES.items() if v == dtype))
 
     def new_runtime(self) -> Any:
-        try:
-            return self.trt.Runtime(self.log.logger)
-        except TypeError:  # how the bindings report a constructor that gave null
-            raise self._cannot_start() from None
+        return self._start(self.trt.Runtime)
 
     def new_builder(self) -> Any:
-        try:
-            return self.trt.Builder(self.log.logger)
-        except TypeError:
-            raise self._cannot_start() from None
+        return self._start(self.trt.Builder)
 
     def activation_bytes(self, engine: Any) -> int:
         new = self._level >= (10, 3)
@@ -145,10 +140,15 @@ class Library:
                 self.trt.get_plugin_registry().load_library(str(path))
             self._plugins[path] = library
 
-    def _cannot_start(self) -> Unavailable:
-        return Unavailable(
-            f"{self.title} cannot start: {self.log.take_error()}", "Check it with: jedic doctor"
-        )
+    def _start(self, kind: Any) -> Any:
+        # A TypeError is how the bindings report a constructor that gave null.
+        with self.log.listening() as lines, suppress(TypeError):
+            return kind(self.log.logger)
+        # 8.5 logs no error when CUDA does not start: its last warning says so.
+        warnings = [line.text for line in lines if line.severity == "WARNING"]
+        only_warned = warnings and not any(line.is_error for line in lines)
+        reason = warnings[-1] if only_warned else first_error(lines)
+        raise Unavailable(f"{self.title} cannot start: {reason}", "Check it with: jedic doctor")
 
 
 def open_library(module: str) -> Library:

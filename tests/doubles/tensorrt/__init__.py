@@ -32,6 +32,7 @@ class Controls:
         self.names_the_node = True  # when a build for the GPU breaks
         self.no_int8_kernel = set()  # nodes, on the GPU
         self.refused = set()  # builder flags, and formats at the edges of a DLA plan
+        self.has_driver = True
         self.out_of_memory = False
         self.xavier = False
         self.capturable = True

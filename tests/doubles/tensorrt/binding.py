@@ -28,6 +28,14 @@ def offered(member, version):
     return getattr(member, "since", (0,)) <= version < getattr(member, "until", (99,))
 
 
+def start_cuda(trt):
+    """Without a driver, 8.5.2 gives its reason as a warning, and logs no error."""
+    if not trt._controls.has_driver:
+        trt._log("WARNING", "Unable to determine GPU memory usage")
+        trt._log("WARNING", "CUDA initialization failure with error: 35")
+        raise TypeError("pybind11::init(): factory function returned nullptr")
+
+
 def specialise(cls, trt, version):
     """Return the class with only the members of this version. It refuses any other attribute."""
     members = {"_trt": trt}

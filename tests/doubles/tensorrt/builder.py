@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from tests.doubles.tensorrt.binding import Field, only
+from tests.doubles.tensorrt.binding import Field, only, start_cuda
 from tests.doubles.tensorrt.objections import objection
 from tests.doubles.tensorrt.placement import place
 
@@ -79,7 +79,7 @@ class IBuilderConfig:
 
 class Builder:
     def __init__(self, logger):
-        pass
+        start_cuda(self._trt)
 
     def create_network(self, flags=0):
         return self._trt.INetworkDefinition(flags)

@@ -10,7 +10,7 @@ import numpy as np
 import onnxruntime
 
 from tests.doubles.gpu import Refused, Resource, Work
-from tests.doubles.tensorrt.binding import Field, only
+from tests.doubles.tensorrt.binding import Field, only, start_cuda
 
 _TYPES = {"FLOAT": "f4", "HALF": "f2", "INT8": "i1", "UINT8": "u1", "INT32": "i4", "INT64": "i8"}
 _GRAPH_TYPES = {"float": "f4", "float16": "f2"}
@@ -26,7 +26,7 @@ class Runtime:
     DLA_core = Field(0)
 
     def __init__(self, logger):
-        pass
+        start_cuda(self._trt)
 
     @property
     def num_DLA_cores(self):
