@@ -20,12 +20,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help=", ".join(NAMES))
     parser.add_argument("--rounds", type=int, help="turns that each contender gets")
-    parser.add_argument("--only", default="", help="a network, or a case of growth")
+    parser.add_argument("--only", default="", help="a network, or a case of growth or gpu")
     parser.add_argument(
         "--data",
         type=Path,
         default=Path("../shared/data"),
-        help="a folder with coco/val2017 and darknet/trained",
+        help="a folder with coco/, modern/ and darknet/trained/",
     )
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(NAMES):

@@ -13,7 +13,7 @@ import jedic
 from benchmarks import detection_peers as peers
 from benchmarks.reporting import heading, judge, line, ratios
 from benchmarks.settings import Settings
-from benchmarks.throughput import EMBEDDED, Contender, compare, jedic_network_alone, jedic_run
+from benchmarks.throughput import EMBEDDED, Contender, compare, jedic_on_tensors, jedic_run
 from benchmarks.workload import Network, jpeg_files, networks
 from jedic.apps import run_bundle
 from jedic.apps.evaluation.scoring import open_scorer
@@ -67,7 +67,7 @@ def _measure(network: Network, settings: Settings, opened: ExitStack) -> None:
         EMBEDDED: jedic_run(load("embedded", embed=True)),
         OURS_ON_ORT: jedic_run(load("ort", backend="onnxruntime")),
         **{name: load_peer(network) for name, load_peer in _PEERS.items()},
-        LIMIT: jedic_network_alone(plain, network, files[0]),
+        LIMIT: jedic_on_tensors(plain, network.processing.read(files[0])[0]),
     }
     if network.name == "yolov8n":
         contenders.update(_for_yolov8(network, settings, plain, load))

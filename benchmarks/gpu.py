@@ -1,92 +1,129 @@
-"""JPEG files to detections, in FP16 on a GPU, through the PyTorch back end in examples/."""
+"""Detectors on TensorRT: jedic beside a plain loop and the engine alone, on the same plans."""
 
 from __future__ import annotations
 
+import platform
 import re
-import shutil
-import subprocess
-from functools import partial
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Sequence
-
-import torch
+from time import perf_counter
+from typing import Any, Mapping, NamedTuple, Sequence
 
 import jedic
 from benchmarks import gpu_peers as peers
-from benchmarks.peer_processing import Yolo
 from benchmarks.reporting import heading, judge, line, ratios
 from benchmarks.settings import Settings
-from benchmarks.throughput import EMBEDDED, compare, jedic_network_alone, jedic_run
+from benchmarks.throughput import EMBEDDED, Contender, compare, jedic_on_tensors, jedic_run
 from benchmarks.workload import Network, jpeg_files, networks
-from examples.torch_backend.network import Network as TorchNetwork
+from jedic.arrays import Array
+from jedic.board.cpu import available_cores
+from jedic.doctor import examine
+from jedic.errors import Unavailable
+from jedic.runtime.cuda.api import open_cuda
+from jedic.runtime.tensorrt.library import TENSORRT, open_library
 
-BACKEND = "examples.torch_backend:Torch"
-PLAIN, TUNED = "PyTorch, plain loop", "PyTorch, DataLoader and CUDA graphs"
-LIMIT = "the CUDA graphs alone"
-IMAGES = 500
+# YOLOv8n takes long to calibrate and build in INT8, so that runs only if --only names it.
+USUAL = ("yolov8n:fp16", "yolo-fastest:fp16", "yolo-fastest:int8", "yolov4-tiny:fp16")
+CASES = (*USUAL, "yolov8n:int8")
+
+PLAIN, ALONE, ALONE_EMBEDDED = (
+    "TensorRT, plain loop",
+    "the engine alone",
+    "the --embed engine alone",
+)
+IMAGES = 1000  # in one turn
+
+_CALIBRATION_IMAGES = 4  # enough, as the ranges make no difference to the speed
+_MACHINE = ("jedic", "board", "JetPack", "power mode", "CUDA", "TensorRT", "OpenCV")
+
+
+class _Form(NamedTuple):
+    """One bundle, as jedic has loaded it and as the peers have."""
+
+    pipeline: jedic.Pipeline
+    engine: peers.Engine
+    tensor: Array  # a ready input
+    alone: Contender
 
 
 def measure(settings: Settings) -> None:
-    if not torch.cuda.is_available():
-        raise SystemExit("PyTorch finds no GPU, so there is nothing to measure.")
-    for network in networks(settings, "yolo-fastest", "yolov4-tiny", "yolov4"):
-        heading(f"JPEG files to detections on {torch.cuda.get_device_name()}: {network.name}")
-        files = jpeg_files(settings, IMAGES)
-        compare_on_pytorch(network, files, settings)
-        if trtexec := shutil.which("trtexec") or shutil.which("/usr/src/tensorrt/bin/trtexec"):
-            _compare_on_tensorrt(network, files, settings, trtexec)
+    """`--only` takes a network, perhaps with `:fp16` or `:int8`."""
+    usual = [case for case in USUAL if settings.only in ("", case.partition(":")[0])]
+    if not usual and settings.only not in CASES:
+        raise SystemExit(f"There is no case {settings.only!r}. Choose from: {', '.join(CASES)}")
+    _describe_machine()
+    files = jpeg_files(settings, IMAGES)
+    for name, precision in (case.split(":") for case in usual or [settings.only]):
+        for network in networks(settings._replace(only=""), name):
+            measure_case(network, precision, files, settings)
 
 
-def compare_on_pytorch(network: Network, files: Sequence[Path], settings: Settings) -> None:
-    bundle = _compile(network, BACKEND, settings)
-    embedded = _compile(network, BACKEND, settings, embed=True)
-    load = partial(jedic.Pipeline, backend=BACKEND)
-    with load(bundle) as pipeline, load(embedded) as whole:
-        if pipeline.is_reference:
-            raise SystemExit("jedic cannot use this GPU. To see why, run: jedic doctor")
-        theirs = TorchNetwork(_plan(bundle), peers.DEVICE), Yolo(network.graph)
-        contenders = {
-            "jedic": jedic_run(pipeline),
-            EMBEDDED: jedic_run(whole),
-            PLAIN: peers.plain_loop(*theirs),
-            TUNED: peers.tuned_loop(*theirs),
-            LIMIT: peers.network_alone(*theirs),
-        }
-        rates = compare(contenders, files, settings.rounds(5))
-    judge("against the plain loop", ratios(rates["jedic"], rates[PLAIN]), at_least=2)
-    judge("against the tuned loop", ratios(rates["jedic"], rates[TUNED]), at_least=1)
-    judge("--embed against jedic without", ratios(rates[EMBEDDED], rates["jedic"]), at_least=1)
-    judge(f"share of {LIMIT}", ratios(rates["jedic"], rates[LIMIT]))
-
-
-def _compare_on_tensorrt(
-    network: Network, files: Sequence[Path], settings: Settings, trtexec: str
+def measure_case(
+    network: Network, precision: str, files: Sequence[Path], settings: Settings
 ) -> None:
-    """trtexec reads no images, so it is given jedic's own plan and compared on ready tensors."""
-    bundle = _compile(network, "tensorrt", settings)
-    if not bundle.manifest.stages[0].plans:
-        line("trtexec", "left out: TensorRT's Python package is not installed")
-        return
-    embedded = _compile(network, "tensorrt", settings, embed=True)
-    with jedic.Pipeline(bundle) as pipeline, jedic.Pipeline(embedded) as whole:
-        contenders = {
-            "jedic on TensorRT": jedic_run(pipeline),
-            "jedic --embed on TensorRT": jedic_run(whole),
-            "jedic on TensorRT, ready tensors": jedic_network_alone(pipeline, network, files[0]),
+    title, yolo = f"{network.name} in {precision.upper()}", network.processing
+    options: dict[str, Any] = {"precision": precision}
+    if precision == "int8":
+        options.update(calibration=files[:_CALIBRATION_IMAGES], exact=True)
+    heading(f"{title}: building")
+    with ExitStack() as opened:
+        blob, pixels = yolo.read(files[0])[0], yolo.read_bytes(files[0])[0]
+        plain = _load(network, blob, settings, opened, **options)
+        embedded = _load(network, pixels, settings, opened, embed=True, **options)
+        limits = {ALONE: plain.alone, ALONE_EMBEDDED: embedded.alone}
+        inputs = {
+            "JPEG files to detections": {
+                "jedic": jedic_run(plain.pipeline),
+                EMBEDDED: jedic_run(embedded.pipeline),
+                PLAIN: peers.plain_loop(plain.engine, yolo),
+            },
+            "ready tensors": {
+                "jedic": jedic_on_tensors(plain.pipeline, plain.tensor),
+                EMBEDDED: jedic_on_tensors(embedded.pipeline, embedded.tensor),
+                PLAIN: peers.plain_loop_on_tensors(plain.engine, plain.tensor),
+            },
         }
-        compare(contenders, files, settings.rounds(5))
-    command = [trtexec, f"--loadEngine={_plan(bundle)}", "--useCudaGraph"]
-    found = re.search(r"Throughput: ([0-9.]+) qps", subprocess.check_output(command, text=True))
-    line("trtexec, ready tensors", f"{found[1]} images/s" if found else "printed no throughput")
+        for kind, contenders in inputs.items():
+            heading(f"{title}: {kind}, {len(files)} a turn")
+            _judge(compare({**contenders, **limits}, files, settings.rounds(5)))
 
 
-def _compile(
-    network: Network, backend: str, settings: Settings, *, embed: bool = False
-) -> jedic.Bundle:
-    output = settings.scratch / ("embedded.jedic" if embed else "gpu.jedic")
-    return jedic.compile(network.source, target="gpu", backend=backend, embed=embed, output=output)
+def _describe_machine() -> None:
+    try:
+        open_cuda()
+        open_library(TENSORRT)
+    except Unavailable as absence:
+        raise SystemExit(f"There is nothing to measure, as {absence}") from None
+    heading("The machine")
+    for finding in examine():
+        if finding.subject in _MACHINE:
+            line(finding.subject, finding.state)
+    line("CPU", f"{available_cores()} cores of {_processor()}")
 
 
-def _plan(bundle: jedic.Bundle) -> Path:
+def _processor() -> str:
+    names = re.findall(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
+    return names[0] if names else platform.machine()
+
+
+def _load(
+    network: Network, tensor: Array, settings: Settings, opened: ExitStack, **options: Any
+) -> _Form:
+    """With `strict`, no layer leaves for the CPU, so that one plan holds the whole network."""
+    output = settings.scratch / f"{'embedded' if options.get('embed') else 'plain'}.jedic"
+    start = perf_counter()
+    bundle = jedic.compile(
+        network.source, split="gpu", backend="tensorrt", strict=True, output=output, **options
+    )
+    line(output.stem, f"compiled and built in {perf_counter() - start:.0f} s")
     (stage,) = bundle.manifest.stages
-    return bundle.path / stage.plans["gpu"].file
+    engine = peers.Engine(bundle.path / stage.plans["gpu"].file, opened)
+    alone = peers.engine_alone(engine, tensor, len(stage.stream_devices()))
+    return _Form(opened.enter_context(jedic.Pipeline(bundle)), engine, tensor, alone)
+
+
+def _judge(rates: Mapping[str, Sequence[float]]) -> None:
+    for ours, limit in (("jedic", ALONE), (EMBEDDED, ALONE_EMBEDDED)):
+        judge(f"{ours} against the plain loop", ratios(rates[ours], rates[PLAIN]), at_least=1)
+        judge(f"{ours}, share of its engine alone", ratios(rates[ours], rates[limit]))
+    judge("--embed against jedic without", ratios(rates[EMBEDDED], rates["jedic"]), at_least=1)

@@ -1,119 +1,186 @@
-"""JPEG files to detections in PyTorch without jedic, on the same FP16 network."""
+"""A plan of jedic's, run without jedic: TensorRT's and CUDA's own Python calls, from 8.5 to 11."""
 
 from __future__ import annotations
 
+import ctypes
+import math
+from contextlib import ExitStack
+from importlib import import_module
 from itertools import cycle
 from pathlib import Path
-from typing import Sequence
+from typing import Any, Mapping, NamedTuple, Sequence
 
 import cv2
-import torch
-from torch.utils.data import DataLoader, Dataset
+import numpy as np
 
 from benchmarks.peer_processing import Yolo
+from benchmarks.reporting import line
 from benchmarks.throughput import Contender
-from examples.torch_backend.network import Network
-from jedic.board.cpu import available_cores
+from jedic.arrays import Array
+from jedic.runtime.tensorrt.library import TENSORRT, open_library
 
-DEVICE = "cuda"
-
-_LANES = 2  # as many streams as jedic's default
-_MOST_WORKERS = 8
-_WARM_UP_RUNS = 3
+_ALL_CORES = -1  # OpenCV's default
 
 
-def plain_loop(network: Network, yolo: Yolo) -> Contender:
+def plain_loop(engine: Engine, yolo: Yolo) -> Contender:
     """Read, upload, run, download and decode, one image after another."""
+    context = engine.new_context()
 
     def detect(file: Path) -> int:
         blob, size = yolo.read(file)
-        outputs = network({"input": torch.from_numpy(blob).to(DEVICE)})
-        return len(yolo.detect([outputs[name].cpu().numpy() for name in yolo.outputs], size))
+        outputs = context.infer(blob)
+        return len(yolo.detect([outputs[name] for name in yolo.outputs], size))
 
     def run(files: Sequence[Path]) -> int:
-        cv2.setNumThreads(-1)
+        cv2.setNumThreads(_ALL_CORES)
         return sum(map(detect, files))
 
     return run
 
 
-def tuned_loop(network: Network, yolo: Yolo) -> Contender:
-    """Worker processes decode to pinned bytes, and CUDA graphs take turns on two streams."""
-    lanes = [_Lane(network, yolo) for _ in range(_LANES)]
-    waiting: list[Path] = []
-    loader = DataLoader(
-        _Images(yolo),
-        batch_size=None,
-        sampler=waiting,
-        num_workers=min(available_cores(), _MOST_WORKERS),
-        pin_memory=True,
-        persistent_workers=True,
-    )
-
-    def run(files: Sequence[Path]) -> int:
-        waiting[:], count = files, 0
-        for lane, (pixels, size) in zip(cycle(lanes), loader):
-            count += lane.finish()
-            lane.start(pixels, tuple(size))
-        return count + sum(lane.finish() for lane in lanes)
-
-    return run
-
-
-def network_alone(network: Network, yolo: Yolo) -> Contender:
-    lanes = [_Lane(network, yolo) for _ in range(_LANES)]
+def plain_loop_on_tensors(engine: Engine, tensor: Array) -> Contender:
+    context = engine.new_context()
 
     def run(files: Sequence[Path]) -> None:
-        for lane, _ in zip(cycle(lanes), files):
-            with torch.cuda.stream(lane.stream):
-                lane.graph.replay()
-        torch.cuda.synchronize()
+        for _ in files:
+            context.infer(tensor)
 
     return run
 
 
-class _Images(Dataset):
-    def __init__(self, yolo: Yolo) -> None:
-        self._yolo = yolo
+def engine_alone(engine: Engine, tensor: Array, streams: int) -> Contender:
+    """CUDA graphs back to back, with no copy and no wait between them."""
+    contexts = [engine.new_context() for _ in range(streams)]
+    for context in contexts:
+        context.infer(tensor)  # TensorRT puts off set-up until a run, and that cannot be captured
+        context.capture()
 
-    def __getitem__(self, file: Path) -> tuple[torch.Tensor, tuple[int, int]]:
-        cv2.setNumThreads(1)
-        pixels, size = self._yolo.read_bytes(file)
-        return torch.from_numpy(pixels), size
+    def run(files: Sequence[Path]) -> None:
+        for context, _ in zip(cycle(contexts), files):
+            context.launch()
+        for context in contexts:
+            context.wait()
+
+    return run
 
 
-class _Lane:
-    """A stream, and a graph from BGR bytes to the heads."""
+class _Cuda:
+    """The runtime's bindings. What `make` returns is freed when `opened` closes."""
 
-    def __init__(self, network: Network, yolo: Yolo) -> None:
-        self._yolo, self._size = yolo, None
-        self._pixels = torch.zeros((1, *yolo.size[::-1], 3), dtype=torch.uint8, device=DEVICE)
-        self.stream, self.graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    def __init__(self, opened: ExitStack) -> None:
+        try:
+            self.api: Any = import_module("cuda.bindings.runtime")
+        except ImportError:
+            self.api = import_module("cuda.cudart")
+        self._opened = opened
 
-        def heads() -> list[torch.Tensor]:
-            outputs = network({"input": self._pixels.flip(3).permute(0, 3, 1, 2) / 255})
-            return [outputs[name].contiguous() for name in yolo.outputs]
+    def __call__(self, function: str, *arguments: Any) -> Any:
+        status, *results = getattr(self.api, function)(*arguments)
+        if int(status):
+            raise RuntimeError(f"{function} gave {status.name}")
+        return results[0] if results else None
 
-        torch.cuda.synchronize()
-        with torch.cuda.stream(self.stream):
-            for _ in range(_WARM_UP_RUNS):
-                heads()
-        with torch.cuda.graph(self.graph, stream=self.stream):
-            self._heads = heads()
-        self._on_host = [head.cpu().pin_memory() for head in self._heads]
+    def make(self, function: str, *arguments: Any, free: str) -> Any:
+        handle = self(function, *arguments)
+        self._opened.callback(self, free, handle)
+        return handle
 
-    def start(self, pixels: torch.Tensor, size: tuple[int, int]) -> None:
-        self._size = size
-        with torch.cuda.stream(self.stream):
-            self._pixels.copy_(pixels, non_blocking=True)
-            self.graph.replay()
-            for on_host, head in zip(self._on_host, self._heads):
-                on_host.copy_(head, non_blocking=True)
 
-    def finish(self) -> int:
-        """Return the number of detections in the image that was started, if one was."""
-        size, self._size = self._size, None
-        if size is None:
-            return 0
-        self.stream.synchronize()
-        return len(self._yolo.detect([head.numpy() for head in self._on_host], size))
+class Engine:
+    """It lasts, with its contexts, until `opened` closes."""
+
+    def __init__(self, plan: Path, opened: ExitStack) -> None:
+        # A process has one logger, and jedic's build has already given TensorRT its own.
+        self.library, self.opened = open_library(TENSORRT), opened
+        runtime = self.library.trt.Runtime(self.library.log.logger)
+        self.engine = self.checked(runtime.deserialize_cuda_engine(plan.read_bytes()))
+        opened.callback(delattr, self, "engine")
+
+    def new_context(self) -> _Context:
+        return _Context(self)
+
+    def checked(self, result: Any) -> Any:
+        if result is None or result is False:
+            raise RuntimeError(self.library.log.take_error())
+        return result
+
+
+class _Buffer(NamedTuple):
+    host: Array  # pinned
+    device: int
+
+
+class _Context:
+    """An execution context with a stream and buffers of its own, for a plan with one input."""
+
+    def __init__(self, owner: Engine) -> None:
+        engine, self._checked = owner.engine, owner.checked
+        self._cuda = cuda = _Cuda(owner.opened)
+        self._stream = cuda.make(
+            "cudaStreamCreateWithFlags", cuda.api.cudaStreamNonBlocking, free="cudaStreamDestroy"
+        )
+        self._done = cuda.make(
+            "cudaEventCreateWithFlags", cuda.api.cudaEventDisableTiming, free="cudaEventDestroy"
+        )
+        self._context = self._checked(engine.create_execution_context())
+        self._outputs: dict[str, _Buffer] = {}
+        for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
+            dtype = owner.library.numpy_type(engine.get_tensor_dtype(name))
+            buffer = self._allocate(tuple(engine.get_tensor_shape(name)), np.dtype(dtype))
+            self._checked(self._context.set_tensor_address(name, buffer.device))
+            if engine.get_tensor_mode(name) == owner.library.trt.TensorIOMode.INPUT:
+                self._input = buffer
+            else:
+                self._outputs[name] = buffer
+        self._graph: Any = None
+        owner.opened.callback(delattr, self, "_context")
+
+    def infer(self, tensor: Array) -> Mapping[str, Array]:
+        """Return the outputs, which the next call overwrites."""
+        host, device = self._input
+        host[...] = tensor
+        self._copy(device, host.ctypes.data, host.nbytes)
+        self.launch()
+        for host, device in self._outputs.values():
+            self._copy(host.ctypes.data, device, host.nbytes)
+        self.wait()
+        return {name: buffer.host for name, buffer in self._outputs.items()}
+
+    def capture(self) -> None:
+        """Launch a CUDA graph from now on, or like jedic do without if none can be made."""
+        cuda = self._cuda
+        mode = cuda.api.cudaStreamCaptureMode.cudaStreamCaptureModeThreadLocal
+        cuda("cudaStreamBeginCapture", self._stream, mode)
+        is_queued = self._context.execute_async_v3(int(self._stream))
+        try:
+            graph = cuda.make("cudaStreamEndCapture", self._stream, free="cudaGraphDestroy")
+            self._checked(is_queued)
+            self._graph = cuda.make(
+                "cudaGraphInstantiateWithFlags", graph, 0, free="cudaGraphExecDestroy"
+            )
+        except RuntimeError as error:
+            line("the engine alone", f"runs without a CUDA graph: {error}")
+
+    def launch(self) -> None:
+        if self._graph is None:
+            self._checked(self._context.execute_async_v3(int(self._stream)))
+        else:
+            self._cuda("cudaGraphLaunch", self._graph, self._stream)
+
+    def wait(self) -> None:
+        """Spin, as CUDA does by default: jedic has made its waits sleep in the whole process."""
+        api = self._cuda.api
+        self._cuda("cudaEventRecord", self._done, self._stream)
+        while api.cudaEventQuery(self._done)[0] == api.cudaError_t.cudaErrorNotReady:
+            pass
+        self._cuda("cudaEventQuery", self._done)
+
+    def _allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> _Buffer:
+        nbytes = math.prod(shape) * dtype.itemsize
+        pinned = self._cuda.make("cudaHostAlloc", nbytes, 0, free="cudaFreeHost")
+        host = np.ndarray(shape, dtype, (ctypes.c_byte * nbytes).from_address(int(pinned)))
+        return _Buffer(host, int(self._cuda.make("cudaMalloc", nbytes, free="cudaFree")))
+
+    def _copy(self, to: int, source: int, nbytes: int) -> None:
+        kind = self._cuda.api.cudaMemcpyKind.cudaMemcpyDefault
+        self._cuda("cudaMemcpyAsync", to, source, nbytes, kind, self._stream)

@@ -35,9 +35,11 @@ class Yolo:
     def detect(self, outputs: Sequence[Array], size: tuple[int, int]) -> Array:
         """Return rows of left, top, width, height, score and class, for one image's heads."""
         found = self._candidates(outputs, size)
-        classes = found[:, 5].astype(np.int32)
-        kept = cv2.dnn.NMSBoxesBatched(found[:, :4], found[:, 4], classes, THRESHOLD, NMS)
-        return found[np.asarray(kept, int)]
+        # JetPack 5's OpenCV has no NMSBoxesBatched, so the classes are moved apart as it does.
+        boxes = found[:, :4].astype(float)
+        boxes[:, 0] += found[:, 5] * 3 * np.abs(boxes).max(initial=0)
+        kept = cv2.dnn.NMSBoxes(boxes, found[:, 4], THRESHOLD, NMS)
+        return found[np.asarray(kept, int).ravel()]
 
     def _candidates(self, outputs: Sequence[Array], size: tuple[int, int]) -> Array:
         found = np.concatenate([self._decode(*pair) for pair in zip(self.heads, outputs)])

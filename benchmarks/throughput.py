@@ -11,8 +11,8 @@ from typing import Callable, Mapping, NamedTuple, Optional, Sequence
 import jedic
 from benchmarks.measuring import interleave
 from benchmarks.reporting import figure, line
-from benchmarks.workload import Network
 from jedic.apps import run_bundle
+from jedic.arrays import Array
 
 Contender = Callable[[Sequence[Path]], Optional[int]]  # None: it runs the network alone
 
@@ -38,7 +38,7 @@ def compare(
     for name, taken in turns.items():
         found = "" if taken[0].detections is None else f", {taken[0].detections:,} detections"
         cpu = median(turn.cpu_ms for turn in taken)
-        line(name, f"{figure(rates[name], 'images/s')}, {cpu:.1f} ms of CPU each{found}")
+        line(name, f"{figure(rates[name], 'images/s')}, {cpu:.2f} ms of CPU each{found}")
     return rates
 
 
@@ -47,8 +47,8 @@ def jedic_run(pipeline: jedic.Pipeline) -> Contender:
     return lambda files: run_bundle(pipeline, files).detections
 
 
-def jedic_network_alone(pipeline: jedic.Pipeline, network: Network, file: Path) -> Contender:
-    tensor = network.processing.read(file)[0]
+def jedic_on_tensors(pipeline: jedic.Pipeline, tensor: Array) -> Contender:
+    """One ready input in place of each file, and the outputs copied back."""
 
     def run(files: Sequence[Path]) -> None:
         for _ in pipeline.map(tensor for _ in files):

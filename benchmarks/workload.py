@@ -12,7 +12,7 @@ import numpy as np
 import jedic
 from benchmarks.peer_processing import Yolo, YoloV8
 from benchmarks.reporting import line
-from benchmarks.settings import Settings
+from benchmarks.settings import Settings, data_file
 from jedic.compiler.driver import convert
 from jedic.passes.int8.dequantizing import dequantize
 
@@ -35,8 +35,9 @@ class Network(NamedTuple):
 
 def networks(settings: Settings, *names: str) -> Iterator[Network]:
     for name in (name for name in names if settings.only in ("", name)):
-        source = str(settings.data / _TRAINED[name]) if name in _TRAINED else f"zoo:{name}"
-        if name in _TRAINED and not Path(source).exists():
+        file = data_file(settings.data, _TRAINED[name]) if name in _TRAINED else None
+        source = str(file or f"zoo:{name}")
+        if file and not file.exists():
             line(name, f"left out: there is no {source}")
             continue
         onnx = settings.scratch / f"{name}.onnx"

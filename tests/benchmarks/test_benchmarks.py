@@ -9,13 +9,13 @@ import onnx
 import pytest
 
 import jedic
-from benchmarks import detection_peers, host, split_peers, synthetic
+from benchmarks import detection_peers, gpu, host, split_peers, synthetic
 from benchmarks.measuring import cost_of, interleave
 from benchmarks.reporting import judge
-from benchmarks.settings import Settings
+from benchmarks.settings import Settings, data_file
 from benchmarks.workload import networks
 from jedic.apps.evaluation.shapes import write_dataset
-from tests.doubles.machines import machines  # noqa: F401
+from tests.doubles.machines import JETPACKS, machines  # noqa: F401
 
 
 @pytest.fixture(scope="module")
@@ -77,20 +77,66 @@ def test_each_peer_cuts_the_model_into_two_whole_parts(peer, tmp_path):
     assert [len(onnx.load(path).graph.node) for path in (first, second)] == [4, 8]
 
 
-@pytest.mark.filterwarnings("ignore:.*pin_memory")
-def test_the_gpu_benchmark_runs_on_a_simulated_gpu(shapes, machines, monkeypatch, capsys):  # noqa: F811
-    pytest.importorskip("torch")
-    from benchmarks import gpu, gpu_peers
-    from tests.doubles import torch_cuda
-
+@pytest.mark.parametrize(
+    ("version", "precision"),
+    [
+        ("8.5.2.2", "fp16"),
+        *(pytest.param(version, "int8", marks=pytest.mark.slow) for version in JETPACKS),
+    ],
+)
+def test_on_a_simulated_gpu_every_contender_runs_every_image(
+    shapes,
+    machines,  # noqa: F811
+    capsys,
+    version,
+    precision,
+):
     settings, network, files, count = shapes
-    torch_cuda.install(machines.workstation(None).gpu, monkeypatch)
-    monkeypatch.setattr(gpu_peers, "DEVICE", "cpu")
+    machine = machines.workstation(version) if precision == "fp16" else machines.jetson(version)
 
-    gpu.compare_on_pytorch(network, files, settings)
+    gpu.measure_case(network, precision, files, settings)
 
-    found = re.findall(r"(\d+) detections", capsys.readouterr().out)
-    assert list(map(int, found)) == pytest.approx([count] * 4, abs=1)
+    printed = capsys.readouterr().out
+    found = re.findall(r"(\d+) detections", printed)
+    assert list(map(int, found)) == pytest.approx([count] * 3, abs=1)
+    assert (printed.count("images/s"), printed.count("=>")) == (10, 10)
+    assert machine.trt.runs["gpu"] >= 10 * 2 * len(files)  # a warm-up and a round
+    assert "without a CUDA graph" not in printed
+
+
+def test_the_gpu_benchmark_names_the_machine_and_what_it_lacks(shapes, machines, capsys):  # noqa: F811
+    machines.workstation("8.5.2.2")
+    gpu.measure(shapes[0]._replace(only="yolov8n:int8"))
+    printed = " ".join(capsys.readouterr().out.split())
+    for fact in ["Double (SM 8.6)", "TensorRT 8.5.2.2", "cores of", "yolov8n left out"]:
+        assert fact in printed
+
+
+@pytest.mark.parametrize(
+    ("only", "reason"),
+    [("", "as TensorRT is not installed"), ("yolo", "Choose from: yolov8n:fp16")],
+)
+def test_the_gpu_benchmark_stops_with_its_reason(shapes, machines, only, reason):  # noqa: F811
+    machines.workstation(None)
+    with pytest.raises(SystemExit, match=reason):
+        gpu.measure(shapes[0]._replace(only=only))
+
+
+def test_the_engine_runs_alone_where_no_graph_can_be_captured(shapes, machines, capsys):  # noqa: F811
+    settings, network, files, _ = shapes
+    machines.workstation("8.5.2.2").trt.capturable = False
+    gpu.measure_case(network, "fp16", files[:1], settings)
+    printed = capsys.readouterr().out
+    assert "without a CUDA graph" in printed
+    assert printed.count("images/s") == 10
+
+
+def test_trained_models_are_found_with_or_without_the_folder_around_them(tmp_path):
+    name = "darknet/trained/net.cfg"
+    assert data_file(tmp_path, name) == tmp_path / name
+    (tmp_path / "trained").mkdir()
+    (tmp_path / "trained/net.cfg").touch()
+    assert data_file(tmp_path, name) == tmp_path / "trained/net.cfg"
 
 
 def test_the_stand_in_gives_every_frame_the_networks_own_results(shapes):

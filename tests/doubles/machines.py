@@ -52,7 +52,7 @@ class Machines:
 
     def workstation(self, version="10.16.2.10"):
         """`version` is TensorRT's, "rtx", or None for a GPU without either."""
-        return self._install(Gpu(integrated=False), version, 0, old_bindings=False)
+        return self._install(Gpu(integrated=False), version, 0, old_bindings=version == "8.5.2.2")
 
     def laptop(self):
         for path in sorted(self.root.rglob("*"), reverse=True):

@@ -1,8 +1,8 @@
 """torch.cuda's streams and graphs, on CPU tensors and the simulated GPU.
 
 A graph records PyTorch's operators and replays them on the same memory, so work that was left out
-of a capture, or a stale address, gives wrong numbers. On one of jedic's streams a replay is queued
-like a kernel, and the simulated GPU checks its order.
+of a capture, or a stale address, gives wrong numbers. A replay is queued on jedic's stream like a
+kernel, and the simulated GPU checks its order.
 """
 
 import threading
@@ -19,11 +19,8 @@ def install(gpu, monkeypatch):
     local, blocks, move = threading.local(), {}, torch.Tensor.to
 
     class Stream:
-        def __init__(self, handle=None):
+        def __init__(self, handle):
             self.handle = handle
-
-        def synchronize(self):
-            assert self.handle is None  # PyTorch's own streams run their work at once
 
     class Graph(TorchDispatchMode):
         def __init__(self):
@@ -37,13 +34,11 @@ def install(gpu, monkeypatch):
             return result
 
         def replay(self):
-            if local.stream.handle is None:
-                return self.run()
             copies = [a[0] for op, a, _, _ in self.calls if op is torch.ops.aten.copy_.default]
             operands = tree_leaves([arguments for _, arguments, _, _ in self.calls])
             work = Work("torch graph", self.run, touched(operands), touched(copies), kernel=True)
             with gpu.lock:
-                return gpu.enqueue(local.stream.handle, work)
+                gpu.enqueue(local.stream.handle, work)
 
         def run(self):
             for operator, arguments, keywords, result in self.calls:
@@ -79,17 +74,14 @@ def install(gpu, monkeypatch):
 
     doubles = {
         "is_available": lambda: True,
-        "Stream": Stream,
         "ExternalStream": Stream,
         "CUDAGraph": Graph,
         "stream": on_stream,
         "graph": capture,
         "graph_pool_handle": object,
-        "synchronize": lambda: None,
     }
     for name, double in doubles.items():
         monkeypatch.setattr(torch.cuda, name, double)
     monkeypatch.setattr(torch, "as_tensor", as_tensor)
     monkeypatch.setattr(torch.Tensor, "to", to)
-    monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)

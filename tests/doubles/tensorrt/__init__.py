@@ -61,6 +61,7 @@ def enums(version):
         "NetworkDefinitionCreationFlag": {"STRONGLY_TYPED" if strong else "EXPLICIT_BATCH": 0},
         "ProfilingVerbosity": {"LAYER_NAMES_ONLY": 0, "DETAILED": 2},
         "TensorFormat": {"LINEAR": 0, "CHW4": 3, "CHW16": 4, "CHW32": 5, "DLA_HWC4": 10},
+        "TensorIOMode": {"INPUT": 1, "OUTPUT": 2},
     }
 
 

@@ -70,6 +70,7 @@ class EngineInspector:
 class ICudaEngine:
     device_memory_size = Field(_ACTIVATION_BYTES, writable=False, until=(11,))
     device_memory_size_v2 = Field(_ACTIVATION_BYTES, writable=False, since=(10,))
+    num_io_tensors = Field(writable=False)
 
     def __init__(self, header, model, device, loadables):
         self._header, self._device, self._loadables = header, device, loadables
@@ -78,6 +79,7 @@ class ICudaEngine:
             value.name: _port(value, {**header["edges"][value.name], "device": device})
             for value in (*session.get_inputs(), *session.get_outputs())
         }
+        self._num_io_tensors = len(self._ports)
         self._trt._controls.gpu.objects.add(self)
 
     def create_engine_inspector(self):
@@ -100,6 +102,13 @@ class ICudaEngine:
         except Refused:
             return self._trt._log("ERROR", "OutOfMemory (no further information)")
         return self._trt.IExecutionContext(self, own_memory)
+
+    def get_tensor_name(self, index):
+        return list(self._ports)[index]
+
+    def get_tensor_mode(self, name):
+        is_input = any(value.name == name for value in self._session.get_inputs())
+        return self._trt.TensorIOMode["INPUT" if is_input else "OUTPUT"]
 
     def get_tensor_shape(self, name):
         return self._ports[name]["shape"]
