@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from jedic import InputError, JedicError, Pipeline
+from jedic.runtime.cuda import api
 from tests.doubles.kernels import OnSimulatedGpu
 from tests.doubles.machines import eventually
 from tests.runtime.chains import answer, chain, frame, last, name_of
@@ -168,3 +169,12 @@ def test_the_applications_own_way_of_waiting_is_kept(opened, gpu):
     gpu.flags = spin = 9
     opened().close()
     assert gpu.flags == spin
+
+
+@pytest.mark.parametrize(
+    ("python", "package"), [((3, 8), "cuda-python==11.8.2"), ((3, 9), "cuda-bindings")]
+)
+def test_the_bindings_to_install_exist_for_this_python(machines, monkeypatch, python, package):
+    machines.laptop()
+    monkeypatch.setattr(api, "sys", types.SimpleNamespace(version_info=python))
+    assert api.bindings_command() == f"pip install {package}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import sys
 import threading
 from functools import lru_cache
 from importlib import import_module
@@ -198,9 +199,9 @@ def bindings_command() -> str:
     """The bindings' major version has to be that of the board's CUDA."""
     board = find_board()
     release = board.l4t[0] if board and board.l4t else None
-    if release is None:
+    if release is None and sys.version_info >= (3, 9):  # cuda-bindings has no wheel for 3.8
         return "pip install cuda-bindings"
-    if release <= 35:
+    if release is None or release <= 35:
         return "pip install cuda-python==11.8.2"
     return f"pip install 'cuda-bindings=={12 if release < 38 else 13}.*'"
 
