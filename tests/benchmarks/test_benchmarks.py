@@ -104,6 +104,27 @@ def test_on_a_simulated_gpu_every_contender_runs_every_image(
     assert "without a CUDA graph" not in printed
 
 
+@pytest.mark.slow
+def test_each_network_of_the_gpu_benchmark_runs_on_a_simulated_gpu(
+    data,
+    machines,  # noqa: F811
+    tmp_path,
+    monkeypatch,
+    capsys,
+):
+    machines.workstation("8.5.2.2")
+    monkeypatch.setattr(gpu, "IMAGES", 6)
+
+    gpu.measure(Settings(tmp_path, data, given_rounds=1))
+
+    found = re.findall(r"([\d,]+) detections", capsys.readouterr().out)
+    counts = np.reshape([int(each.replace(",", "")) for each in found], (len(gpu.USUAL), 3))
+    assert counts[:3].min() > 0  # the last network has seeded weights
+    for plain, embedded, peer in counts[:3]:
+        assert embedded == pytest.approx(plain, abs=2)
+        assert peer == pytest.approx(plain, rel=0.3)  # it resizes and suppresses in its own way
+
+
 def test_the_gpu_benchmark_names_the_machine_and_what_it_lacks(shapes, machines, capsys):  # noqa: F811
     machines.workstation("8.5.2.2")
     gpu.measure(shapes[0]._replace(only="yolov8n:int8"))
