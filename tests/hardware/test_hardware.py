@@ -1,5 +1,7 @@
 """`make gpu-test`. Each part skips, with its reason, where its hardware is missing."""
 
+import os
+
 import pytest
 
 from jedic.backends import Unavailable
@@ -8,10 +10,19 @@ from jedic.runtime.machine import this_target
 from jedic.runtime.tensorrt.library import TENSORRT, open_library
 from tests.hardware import nvrtc
 from tests.hardware.plans import DlaPlans, TensorRTPlans
+from tests.hardware.trained import TrainedOnDla, TrainedOnGpu
 from tests.runtime.chains import name_of
 from tests.runtime.contract import DeviceContract
 
 pytestmark = pytest.mark.gpu
+
+USERS_CACHES = os.environ.get("XDG_CACHE_HOME", "")  # read before the suite moves them
+
+
+@pytest.fixture(autouse=True)
+def _users_caches(monkeypatch):
+    """Kernel timings are most of a build, so share them with other runs and the benchmarks."""
+    monkeypatch.setenv("XDG_CACHE_HOME", USERS_CACHES)
 
 
 def need(part, opener, *arguments):
@@ -32,7 +43,7 @@ class TestCudaDriver(DeviceContract):
         return name_of(nvrtc.OnRealGpu)
 
 
-class TestTensorRT(TensorRTPlans):
+class TestTensorRT(TensorRTPlans, TrainedOnGpu):
     @pytest.fixture(autouse=True)
     def _machine(self):
         need("TensorRT on a GPU", open_cuda)
@@ -40,7 +51,7 @@ class TestTensorRT(TensorRTPlans):
             need("TensorRT", open_library, TENSORRT)
 
 
-class TestDla(DlaPlans):
+class TestDla(DlaPlans, TrainedOnDla):
     @pytest.fixture(autouse=True)
     def _machine(self):
         if "dla0" not in this_target().devices:
