@@ -178,7 +178,7 @@ class _Context:
     def _allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> _Buffer:
         nbytes = math.prod(shape) * dtype.itemsize
         pinned = self._cuda.make("cudaHostAlloc", nbytes, 0, free="cudaFreeHost")
-        host = np.ndarray(shape, dtype, (ctypes.c_byte * nbytes).from_address(int(pinned)))
+        host = np.ndarray(shape, dtype, memoryview((ctypes.c_byte * nbytes).from_address(pinned)))
         return _Buffer(host, int(self._cuda.make("cudaMalloc", nbytes, free="cudaFree")))
 
     def _copy(self, to: int, source: int, nbytes: int) -> None:

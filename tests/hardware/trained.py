@@ -22,7 +22,7 @@ from jedic.runtime.selftest import verify
 # by up to 1.2% and 4%. In INT8, where it makes later values round anew, that was 4.7% and 7.3%.
 MOST_CHANGE = {"fp16": 0.05, "int8": 0.1}
 # So they are also held to a steadier measure: AP with the reference's confident detections as the
-# truth. Under the lesser noise it stayed above 0.996, and in INT8 above 0.91.
+# truth. Under the lesser noise it stayed above 0.996, and in INT8 above 0.9.
 LEAST_AGREEMENT = {"fp16": 0.98, "int8": 0.85}
 # A reference that found nothing would agree with a plan that found nothing.
 LEAST_SHARE_OF_FLOAT = 0.85
