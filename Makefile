@@ -47,7 +47,7 @@ test-cameras: $(call needs,test)
 	$(BIN)/python -m pytest -q -rs -m cameras tests/judges
 
 gpu-test: $(call needs,test $(CUDA))
-	$(BIN)/python -m pytest -rs -m gpu tests/hardware
+	$(BIN)/python -m pytest -rsP -m gpu tests/hardware
 
 lint: $(call needs,lint)
 	$(BIN)/ruff check .
@@ -60,7 +60,7 @@ bench: $(call needs)
 	$(call install,bench) -e ".[bench]"
 	$(BIN)/python -m benchmarks
 
-bench-gpu: $(call needs,torch $(CUDA))
+bench-gpu: $(call needs,$(CUDA))
 	$(BIN)/python -m benchmarks gpu
 
 figures: $(call needs)

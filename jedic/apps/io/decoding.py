@@ -61,6 +61,7 @@ class Decoder(Reader):
         self.reached = 0.0  # the end of the latest packet, in seconds
         self._longest = 1 / (self.fps or USUAL_FPS)  # of the intervals between packets
         self._dts = -math.inf  # of the latest packet
+        self._deadline = perf_counter() + max(self._patience, _KEY_FRAME_WAIT)  # for a frame
         self._has_failed = False
 
     def frames(self) -> Iterator[Decoded]:
@@ -94,7 +95,6 @@ class Decoder(Reader):
         """Yield the frames with their times, in the order of showing. None is a damaged one."""
         damaged: list[float | None] = []
         has_begun = self.has_end  # until a joined stream's first key frame, errors are usual
-        deadline = perf_counter() + max(self._patience, _KEY_FRAME_WAIT)
         for packet in chain(self._packets(), [av.Packet()]):  # an empty one drains the decoder
             if self._has_failed and not self._is_file:
                 break  # what the decoder holds may have gaps, which the next connection fills
@@ -112,12 +112,8 @@ class Decoder(Reader):
                     yield damaged.pop(0), None
                 if has_begun:
                     yield stamp, frame
-                    deadline = perf_counter() + self._patience
-            if perf_counter() > deadline:
-                break
+                    self._deadline = perf_counter() + self._patience
         yield from ((stamp, None) for stamp in damaged)
-        if not self.is_over and perf_counter() > deadline:
-            raise Stalled(self._name)
 
     def _decode(self, packet: av.Packet[Any]) -> list[av.VideoFrame] | None:
         """Where recordings are joined, it is drained first, or a new size would cost a frame."""
@@ -137,9 +133,7 @@ class Decoder(Reader):
         faults, latest = 0, None
         while faults < (_MOST_FAULTS if self._is_file else 1):
             try:
-                for packet in self._container.demux():
-                    if not packet.size:
-                        continue
+                for packet in self._demux():
                     if (stamp := self._stamp(packet)) is not None:
                         length = (packet.duration or 0) * packet.time_base
                         self.reached = max(self.reached, stamp + length)  # sound's count too
@@ -157,6 +151,21 @@ class Decoder(Reader):
             except (av.FFmpegError, EOFError):
                 faults += 1
         self._has_failed = True
+
+    def _demux(self) -> Iterator[av.Packet[Any]]:
+        """FFmpeg reports a timeout as an end or as any error, and has none while sound comes."""
+        try:
+            for packet in self._container.demux():
+                self._refuse_stall()
+                if packet.size:
+                    yield packet
+        except av.FFmpegError:
+            self._refuse_stall()
+            raise
+
+    def _refuse_stall(self) -> None:
+        if perf_counter() > self._deadline:
+            raise Stalled(self._name) from None
 
     def _stamp(self, item: Any) -> float | None:
         """Return a packet's or a frame's time. AVI stores only that of decoding."""
