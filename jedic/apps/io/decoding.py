@@ -222,10 +222,10 @@ def _open(where: Path | str, name: str, patience: float | None) -> Any:
 
 
 def _to_bgr(reformatter: VideoReformatter, turn: Array | None, frame: av.VideoFrame) -> Array:
-    # PyAV 12 heeds a frame's colour space only if the two ranges differ. That of BGR has no effect.
+    # PyAV 12 heeds a frame's colour space only if it is given another, which BGR ignores.
     source = "JPEG" if frame.color_range == _FULL_RANGE else None
     pixels: Array = reformatter.reformat(
-        frame, format="bgr24", src_color_range=source, dst_color_range="MPEG", **_ONE_THREAD
+        frame, format="bgr24", src_color_range=source, dst_colorspace="ITU601", **_ONE_THREAD
     ).to_ndarray()
     if turn is not None:
         if abs(turn[0, 1]) > abs(turn[0, 0]):
