@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Iterator
@@ -12,10 +14,13 @@ from jedic.apps.evaluation.class_lists import (
     is_class_list,
     read_class_list,
 )
-from jedic.apps.evaluation.folders import LABEL_FOLDERS, absolute, enclosing, split_of
+from jedic.apps.evaluation.folders import LABEL_FOLDERS, absolute, enclosing, is_standard, split_of
 from jedic.apps.io.listing import suffix
 from jedic.apps.tasks.names import YAML
+from jedic.errors import InputError
 from jedic.files import walk_files
+
+_LEVELS = 4
 
 
 class Export:
@@ -39,6 +44,12 @@ class Export:
         for folder in dict.fromkeys([*outer, *enclosing(inner.resolve())[1:]]):
             yield _beside_images(folder)
 
+    def lists_above(self) -> Iterator[ClassList]:
+        """Yield the lists of classes in the next folders up, which may be those of other sets."""
+        for folder in list(self.root.parents)[:_LEVELS]:
+            with suppress(InputError, OSError):
+                yield from filter(None, [class_list_in(folder)])
+
     def _classes_for(self, folder: Path) -> ClassList | None:
         """Return the list of classes that was named, or else the nearest to a folder of labels."""
         found: ClassList | None
@@ -49,8 +60,19 @@ class Export:
             named = [x for x in folder.parents if self.root in (x, *x.parents)]
             places = dict.fromkeys([folder, *named, *enclosing(folder.resolve())])
             found = next(filter(None, map(class_list_in, places)), None)
+            found = found or next((x for x in self.lists_above() if _leads_to(x, folder)), None)
         self.class_lists.update([found.path] if found else [])
         return found
+
+
+def _leads_to(found: ClassList, folder: Path) -> bool:
+    """Say whether the way down from a list to a folder is a usual one, or one that it names."""
+    if found.path.parent not in folder.parents:
+        return False
+    step = folder.relative_to(found.path.parent).parts[0]
+    places = str([found.settings.get(key) for key in ("path", "train", "val", "test")])
+    # Roboflow keeps a set without splits in export/.
+    return is_standard(step) or step in ("export", *re.split(r"['/\\]", places))
 
 
 def _beside_images(root: Path, masks: str = "") -> list[Path]:

@@ -109,7 +109,7 @@ class FolderScorer(RankingScorer):
         classes = self._classes(self.path, sorted(names))
         namesakes: dict[tuple[str, int], Path] = {}
         for image, name in folders.items():
-            self._index.add_file(image, image.name, classes[name])
+            self._index.add_file(image, image.stem, classes[name])
             other = namesakes.setdefault((image.name, image.lstat().st_size), image)
             if folders[other] != name and is_copy(image, other):
                 raise InputError(f"{image} is in {other.parent} too.", _ONE_CLASS)

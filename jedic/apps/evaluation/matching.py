@@ -33,7 +33,8 @@ class Entry:
 
     source: Path  # the file that holds them
     value: Any
-    name: str  # the image's, with or without its suffix
+    name: str  # the image's, with its suffix if the labels give that
+    stem: str
     subsets: tuple[str, ...]
     homes: tuple[Path, ...]  # the folders where the export would keep the image
 
@@ -66,11 +67,11 @@ class Index:
     def add_file(self, source: Path, stem: str, value: Any, *, is_split: bool = True) -> None:
         """Add a file that labels one image. Its folder may be named for a split and be none."""
         own = tuple(x for x in subsets(self._folders(source)) if is_split or not split_of(x))
-        self._add(Entry(source, value, stem, own, self._homes(source.parent)))
+        self._add(Entry(source, value, stem, stem, own, self._homes(source.parent)))
 
     def add_apart(self, source: Path, stem: str, value: Any) -> None:
         """Add a file that labels one image, which is none of those around it."""
-        self._add(Entry(source, value, stem, subsets(self._folders(source)), ()))
+        self._add(Entry(source, value, stem, stem, subsets(self._folders(source)), ()))
 
     def add_listed(self, source: Path, written: str, value: Any) -> None:
         """Add an image that a file lists, by a path or an address."""
@@ -79,7 +80,9 @@ class Index:
         cvat = re.fullmatch(r"(?:instances|person_keypoints)_(.+)", source.stem)
         subset = cvat[1] if cvat else next(filter(split_of, re.split(r"\W|_", source.stem)), "")
         own = subsets([*self._folders(source), subset, *path.parent.parts])
-        self._add(Entry(source, value, path.name, own, self._homes(source, subset, path.parent)))
+        stem = path.stem if path.suffix.lower() in IMAGES else path.name
+        homes = self._homes(source, subset, path.parent)
+        self._add(Entry(source, value, path.name, stem, own, homes))
 
     def find(self, image: Path) -> Entry | None:
         return self._matched[image] if image in self._matched else self._best(image)[0]
@@ -105,9 +108,9 @@ class Index:
         self._matched = {image: matched.get(image) for image in images}
         return matched
 
-    def originals(self, name: str, homes: Iterable[Path]) -> list[Path]:
-        """Return the images of a name in the first of the folders that has any."""
-        found = next(filter(None, (self._images_in(home).get(_stem(name)) for home in homes)), [])
+    def originals(self, stem: str, homes: Iterable[Path], name: str = "") -> list[Path]:
+        """Return the images of a stem in the first folder that has any, or only that of `name`."""
+        found = next(filter(None, (self._images_in(home).get(unquote(stem)) for home in homes)), [])
         return [image for image in found if unquote(image.name) == name] or found
 
     def _folders(self, source: Path) -> tuple[str, ...]:
@@ -118,7 +121,7 @@ class Index:
         self.entries.append(entry)
         self.homes.update(entry.homes)
         self._subsets.update(entry.subsets[: n + 1] for n in range(len(entry.subsets)))
-        keys = [_key(_stem(entry.name))]
+        keys = [_key(entry.stem)]
         if uploaded := _UPLOADED.fullmatch(keys[0]):
             keys.append(_upload_key(uploaded[1]))
         for home in (None, *entry.homes):
@@ -151,7 +154,7 @@ class Index:
         own = subsets(absolute(image).parts[1:-1])
         pairs = list(zip(own, entry.subsets))
         shared = next((n for n, (a, b) in enumerate(pairs) if a != b), len(pairs))
-        originals = self.originals(entry.name, entry.homes)
+        originals = self.originals(entry.stem, entry.homes, entry.name)
         if isinstance(entry.value, Path) and suffix(entry.value) in IMAGES:  # a label map
             originals = [x for x in originals if not x.samefile(entry.value)]
         if originals:
@@ -162,7 +165,7 @@ class Index:
             are_splits = all(map(split_of, pairs[shared]))
             if are_splits or own[: shared + 1] in self._subsets:
                 return None
-        is_named = image.name == entry.name, image.stem == _stem(entry.name)
+        is_named = image.name == entry.name, image.stem == unquote(entry.stem)
         return _Fit(False, False, shared, *is_named)
 
 
@@ -188,11 +191,6 @@ def _images_in(folder: Path) -> dict[str, list[Path]]:
         if suffix(file) in IMAGES:
             by_stem[unquote(file.stem)].append(file)
     return by_stem
-
-
-def _stem(name: str) -> str:
-    path = PurePosixPath(unquote(name))
-    return path.stem if path.suffix.lower() in IMAGES else path.name
 
 
 def _key(stem: str) -> str:

@@ -88,7 +88,7 @@ class YoloScorer(RegionScorer):
         index, homes = self._index, self._index.homes
         found = {file: index.find(file) for file in files}
         # Labels that came without images stand for the whole folder of those that they match.
-        apart = (x for x, own in found.items() if own and not index.originals(own.name, own.homes))
+        apart = (x for x, own in found.items() if own and not index.originals(own.stem, own.homes))
         folders = set() if self._is_full else {file.parent for file in apart}
         trees = {home for home in homes if role_of(home.parts[-2:]) == "images"}
         for folder in {file.parent for file in files}:
@@ -96,7 +96,7 @@ class YoloScorer(RegionScorer):
                 folders.add(folder)
 
         def is_of_set(file: Path) -> bool:
-            namesakes = (x for home in homes for x in index.originals(file.name, [home]))
+            namesakes = (x for home in homes for x in index.originals(file.stem, [home], file.name))
             return file.parent in folders or any(is_copy(file, x) for x in namesakes)
 
         return {file for file, entry in found.items() if not entry and is_of_set(file)}
@@ -120,7 +120,7 @@ class YoloScorer(RegionScorer):
         """An image with no objects has no file, so a namesake's could pass for its own."""
         first: dict[Path, Entry] = {}
         for image, entry in () if self._is_full else matched.items():
-            if not self._index.originals(entry.name, entry.homes):
+            if not self._index.originals(entry.stem, entry.homes):
                 other = first.setdefault(image.parent, entry)
                 if other.source.parent != entry.source.parent:
                     raise InputError(
@@ -137,10 +137,23 @@ class YoloScorer(RegionScorer):
                     f"nothing names the classes in {folder}, which has no class for a background.",
                     "Give the data.yaml that names them.",
                 )
+            self._refuse_other_order(folder)
             return None
         if given.path not in self._pairings:
             self._pairings[given.path] = self._pair(given.path, given.names)
         return self._pairings[given.path]
+
+    def _refuse_other_order(self, folder: Path) -> None:
+        """Labels with no list use the model's numbers, unless a list nearby says otherwise."""
+        own = [name_key(name) for name in self._app.names]
+        for other in self._export.lists_above():
+            keys = {number: name_key(name) for number, name in other.names.items()}
+            if any(key in own and own.index(key) != number for number, key in keys.items()):
+                raise InputError(
+                    f"{other.path} numbers the classes otherwise than the model, and may be the "
+                    f"list for {folder}.",
+                    "If it is, give it to --annotations. If not, put a classes.txt in that folder.",
+                )
 
     def _mark(self, file: Path, result: Detections | Mask) -> Marks | None:
         entry = self._index.find(file)

@@ -118,3 +118,36 @@ def test_labels_are_found_through_links_and_not_in_hidden_folders(score, tmp_pat
     (tmp_path / "set/.ipynb_checkpoints/a.txt").write_text("0 0.1 0.1 0.1 0.1\n")
     (tmp_path / "set/val").symlink_to("../labels/val")
     assert score("1 0.5 0.5 0.5 0.5", "set")["AP"] == 1
+
+
+def score_below(root, folder, name="a.jpg", label="0"):
+    """Score a bolt, which the model numbers 1, by naming only its own folder of labels."""
+    image, labels = root / folder / "images" / name, root / folder / "labels"
+    for each in image.parent, labels:
+        each.mkdir(parents=True)
+    cv2.imwrite(str(image), np.zeros((40, 80, 3), np.uint8))
+    (labels / f"{image.stem}.txt").write_text(f"{label} 0.5 0.5 0.5 0.5")
+    app = application({"y": (1, 6, 999)}, "yolov8", names=["nut", "bolt"])
+    return scores(open_scorer(labels, app), [image], [Detections(**BOX)])["AP"]
+
+
+@pytest.mark.parametrize(
+    ("folder", "places"),
+    [("export", ""), ("day/val", "val: [day/val/images]"), ("data", "path: data")],
+)
+def test_a_list_of_classes_further_up_is_found(tmp_path, folder, places):
+    (tmp_path / "data.yaml").write_text(f"{places}\nnames: [bolt, nut]\n")
+    assert score_below(tmp_path, folder) == 1
+
+
+def test_a_list_further_up_that_may_be_another_sets_matters_only_if_it_disagrees(tmp_path):
+    (tmp_path / "parts.names").write_text("nut\nbolt\n")
+    assert score_below(tmp_path, "monday", label="1") == 1
+
+    (tmp_path / "parts.names").write_text("bolt\nnut\n")
+    with pytest.raises(InputError, match="may be the list"):
+        score_below(tmp_path, "tuesday")
+
+
+def test_an_image_with_two_suffixes_finds_its_labels(tmp_path):
+    assert score_below(tmp_path, "set", "a.png.jpg", label="1") == 1
