@@ -17,7 +17,7 @@ endif
 
 # Peers and outside judges have needs of their own, so only these extras get the tested versions.
 TESTED := jedic test lint cuda rtx metrics browser
-install = $(BIN)/python -m pip install -q $(if $(filter $(1),$(TESTED)),-c constraints.txt) $(PINS)
+install = $(BIN)/python -m pip install -q $(if $(filter $(1),$(TESTED)),-c constraints.txt)
 needs = $(addprefix $(VENV)/has-,jedic $(1) $(WITH))
 
 .PHONY: demo test test-slow test-network test-ultralytics test-serving test-arm test-cameras gpu-test lint bench bench-gpu figures constraints clean
@@ -57,7 +57,7 @@ lint: $(call needs,lint)
 
 # Its peers need OpenCV 4, which any other target's set-up may have replaced.
 bench: $(call needs)
-	$(call install,bench) -e ".[bench]"
+	$(call install,bench) -e ".[bench]" $(PINS)
 	$(BIN)/python -m benchmarks
 
 bench-gpu: $(call needs,$(CUDA))
@@ -76,9 +76,9 @@ clean:
 $(VENV)/has-jedic: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(if $(JETSON),--system-site-packages) $(VENV)
 	$(BIN)/python -m pip install -q --upgrade pip -c constraints.txt
-	$(call install,jedic) -e .
+	$(call install,jedic) -e . $(PINS)
 	touch $@
 
 $(VENV)/has-%: $(VENV)/has-jedic
-	$(call install,$*) -e ".[$*]"
+	$(call install,$*) -e ".[$*]" $(PINS)
 	touch $@
