@@ -18,7 +18,7 @@ import jedic
 from jedic.apps import Source, run_bundle, runner
 from jedic.apps.io import camera, decoding
 from jedic.apps.metrics import parse_address
-from tests.apps.clips import seconds_of, write_clip
+from tests.apps.clips import seconds_of, write_clip, write_video
 from tests.apps.test_run import read_lines
 from tests.apps.watching import PATIENCE, level_meter, watching
 from tests.doubles.camera import HttpCamera
@@ -197,6 +197,19 @@ def test_a_stream_that_states_its_length_is_simply_over(cli, meter, serve):
     outcome = cli("run", meter, clip.url)
 
     assert ("12 images" in outcome.out, "warning" in outcome.err) == (True, False)
+
+
+@pytest.mark.parametrize("name", ["clip.h264", "clip.ts", "clip.mkv"])
+def test_a_file_on_a_server_is_run_once(cli, meter, serve, name):
+    clip = serve(file=write_video(name, [n / 25 for n in range(30)]).read_bytes())
+    assert "30 images" in cli("run", meter, clip.url, "--limit", 99).out
+
+
+def test_a_stream_that_always_ends_early_is_cut_short(cli, meter, serve):
+    clip = serve(file=write_clip("clip.avi", 40).read_bytes()[:50_000])
+
+    assert "is cut short" in cli("run", meter, clip.url, status=2).err
+    assert clip.connections == 2
 
 
 def test_a_stream_that_ends_early_goes_on_where_it_was(meter, serve, tmp_path):

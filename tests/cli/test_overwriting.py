@@ -38,6 +38,8 @@ def someone_elses(path):
         (np.save if path.suffix == ".npy" else np.savez)(path, noise(1, 8, 16, 16))
     elif path.suffix == ".onnx":
         save(chain("Conv"), path)
+    elif path.suffix == ".jsonl":
+        path.write_text('{"image_id":1,"file_name":"a.jpg","caption":"mine"}\n')
     else:
         path.write_text(json.dumps([{"image_id": 1, "jedic": "mine"}]))
     return path.read_bytes()

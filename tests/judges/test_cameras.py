@@ -2,7 +2,9 @@
 
 import json
 import signal
+import socket
 import subprocess
+import sys
 import time
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -105,6 +107,17 @@ def test_eight_streams_with_one_killed_and_one_stalled(meter, serve):
     assert [camera.reconnections for camera in source.cameras] == [3, 3, *[0] * 6]
     assert (max(noticed) < 10, max(gaps) < 2) == (True, True)
     assert (holdings[-1] - holdings[0] <= [2, 2, 15]).all()
+
+
+def test_a_run_ends_cleanly_while_cameras_keep_it_waiting(meter):
+    with ExitStack() as serving:
+        silent = [serving.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(6)]
+        urls = [f"http://127.0.0.1:{server.getsockname()[1]}/" for server in silent]
+        good = serving.enter_context(closing(HttpCamera()))
+        command = [sys.executable, "-m", "jedic", "run", meter, good.url, *urls, "--limit", "5"]
+        statuses = {subprocess.run(command, capture_output=True).returncode for _ in range(20)}
+
+    assert statuses == {0}
 
 
 def test_48_cameras_that_are_slow_to_open_come_up_together(meter):

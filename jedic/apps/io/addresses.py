@@ -14,7 +14,9 @@ from jedic.errors import InputError
 _CAMERA = re.compile(r"(?:camera:|/dev/video)?([0-9]{1,4})")
 _CSI = re.compile(r"csi:([0-9]{1,4})")
 _SCHEME = r"[a-zA-Z][a-zA-Z0-9+]*://"
-_URL_IN_PIPELINE = rf"""(?<="){_SCHEME}(?:\\.|[^"\\])*|(?<='){_SCHEME}[^']*|{_SCHEME}(?:\\.|\S)+"""
+_URL_IN_PIPELINE = (
+    rf"""(?<="){_SCHEME}(?:\\.|[^"\\])*|(?<='){_SCHEME}[^']*|{_SCHEME}(?:\\.|(?!!\s)\S)+"""
+)
 _MISTYPED_URL = re.compile(r"(?i)\W*(?:rtsps?|rtmps?|https?)(?::|//)|[^/]+:.+@")
 _QUOTED = r""""(?:\\.|[^"\\])*"?|'(?:\\.|[^'\\])*'?"""
 _SECRET_KEY = r"(?i)((?:pw|pwd|pas|pass\w*|secret|token|auth\w*|key|headers|cookies)\s*=\s*)"
@@ -70,6 +72,7 @@ def public_name(address: str) -> str:
     name = _for_each_url(_public_url, address)
     if is_url(address):
         return name
+    name = re.sub(r"""(?<=[="'])[^\s="'/:]+:[^\s/]*@""", "", name)  # as in proxy=user:password@host
     return re.sub(rf"{_SECRET_KEY}(?:\(\w+\))?(?:{_QUOTED}|\\.|\S)+", r"\1***", name)
 
 
@@ -105,8 +108,9 @@ def _split(url: str) -> SplitResult:
         # Python would take a password's bracket for that of an IPv6 address.
         parts = urlsplit(re.sub(r"[][](?=[^/?#]*@)", "_", url))
         _ = parts.port  # which must be a number
-        query_keys = re.sub(r"=[^&]*", "", parts.query)
-        if ":" in parts.netloc and "@" in parts.path + query_keys + parts.fragment:
+        query = re.sub(r"=[^&]*", "", parts.query) if parts.path else parts.query
+        may_be_password = ":" in parts.netloc and "@" in parts.path + query + parts.fragment
+        if may_be_password or re.match(r"/[^/]*:.*@", parts.path):  # as in DOMAIN/user:password@
             ipaddress.ip_address("::1" if parts.hostname == "localhost" else parts.hostname or "")
     except ValueError:
         raise InputError(

@@ -36,6 +36,7 @@ class Camera:
         self.patience = STALL
         self._address, self._retries = address, retries
         self._timestamp = self._captured = 0.0  # of the latest frame
+        self._reached = 0.0  # how far the latest connection came
         self._first = 0  # the number of this run's first frame
         self._waits = 0
 
@@ -71,7 +72,10 @@ class Camera:
             return JedicError(error.message, *error.hints)
         except Exception as error:  # without its text, which may hold the address
             return JedicError(f"{self.name} cannot be read ({type(error).__name__}).")
-        if reader.is_over and self.frames > self._first:
+        ends_there_again = reader.has_end and self._reached == reader.reached > 0
+        self._reached = reader.reached
+        if (reader.is_over or ends_there_again) and self.frames > self._first:
+            self.damage.add_ending(reader, self.name)
             return None
         return JedicError(
             f"{self.name} {'has dropped' if self.frames > before else 'gave no frames'}."

@@ -7,7 +7,7 @@ import math
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, sleep
 from typing import Any, Callable, Iterator
 
 import av
@@ -16,6 +16,7 @@ from av.video.reformatter import VideoReformatter
 
 from jedic.apps.images import Image
 from jedic.apps.io.frame import USUAL_FPS, Decoded, interval
+from jedic.apps.io.gaps import TRANSPORT, Gaps
 from jedic.apps.io.reader import OPENING, STALL, Reader, Stalled, plausible_rate
 from jedic.arrays import Array
 from jedic.errors import InputError
@@ -28,12 +29,29 @@ _STREAM_OPTIONS = {
 _KEY_FRAME_WAIT = 30.0  # seconds; a stream that is joined shows nothing until its next one
 _MOST_FAULTS = 100  # in a row, after which the rest of a file is given up
 _REORDERED = 16  # frames, at most, between the order of decoding and that of showing
-_JUMP = 10.0  # seconds; a transport stream that skips more has had its clock set
-_TRANSPORT = ("mpegts", "mpeg")
+_JUMP = 600.0  # seconds; a transport stream that skips more has had its clock set
 _UNTIMED = ("mpjpeg", "mjpeg", "jpeg_pipe", "h264", "hevc")  # FFmpeg makes their times up
-_STATING_LENGTH = ("avi", "mov", "matroska", "flv", "asf")  # it estimates that of the others
+_STATING_LENGTH = ("avi", "mov", "matroska")  # it estimates that of the others
+_FRAME_A_PACKET = ("h264", "hevc", "vp9", "mjpeg")  # codecs, unless they are interlaced
 _FULL_RANGE = 2  # FFmpeg's AVCOL_RANGE_JPEG
 _ONE_THREAD: dict[str, Any] = {"threads": 1} if int(av.__version__.split(".")[0]) >= 17 else {}
+
+
+class _Lingering:
+    """Holds a Python that is shutting down for a moment, so that FFmpeg's threads end first.
+
+    One that waits for a camera calls Python ten times a second to check its timeout. That ends the
+    thread while Python shuts down, but crashes the process once Python is gone.
+    """
+
+    is_needed = False
+
+    def __del__(self, sleep: Callable[[float], None] = sleep) -> None:
+        if self.is_needed:
+            sleep(0.25)
+
+
+_at_exit = _Lingering()
 
 
 class Decoder(Reader):
@@ -54,20 +72,22 @@ class Decoder(Reader):
         self.is_turned = False
         self._is_timed = self._is_file or self._format not in _UNTIMED
         self.fps = plausible_rate(stream.guessed_rate) if self._is_timed else None
+        self._has_size = (container.size or 0) > 0 and self._format not in ("mpjpeg", "jpeg_pipe")
         # A live MP4 stream states the length of its first fragment.
-        is_whole = self._format != "mov" or stream.frames or (container.size or 0) > 0
+        is_whole = self._format != "mov" or stream.frames or self._has_size
         self.has_end = self._is_file or bool(container.duration and is_whole)
         self.stated = self._stated_seconds()
-        self.reached = 0.0  # the end of the latest packet, in seconds
         self._longest = 1 / (self.fps or USUAL_FPS)  # of the intervals between packets
         self._dts = -math.inf  # of the latest packet
         self._deadline = perf_counter() + max(self._patience, _KEY_FRAME_WAIT)  # for a frame
         self._has_failed = False
 
     def frames(self) -> Iterator[Decoded]:
-        before, to_bgr = None, None
+        before, to_bgr, are_in_order = None, None, True
         for stamp, frame in self._decoded():
-            since, before = self._interval(before, stamp), stamp
+            if frame is not None and stamp and before and self._format not in TRANSPORT:
+                are_in_order &= stamp >= before  # or they are the times of decoding
+            since, before = self._interval(before, stamp) if are_in_order else None, stamp
             if frame is None:
                 yield Decoded(None, since)
             else:
@@ -95,6 +115,7 @@ class Decoder(Reader):
         """Yield the frames with their times, in the order of showing. None is a damaged one."""
         damaged: list[float | None] = []
         has_begun = self.has_end  # until a joined stream's first key frame, errors are usual
+        owed, is_interlaced = 0, False  # frames, for the packets that were taken
         for packet in chain(self._packets(), [av.Packet()]):  # an empty one drains the decoder
             if self._has_failed and not self._is_file:
                 break  # what the decoder holds may have gaps, which the next connection fills
@@ -104,7 +125,10 @@ class Decoder(Reader):
                 return
             if frames is None and has_begun:
                 damaged.append(None if packet is None else self._stamp(packet))
+            if packet is not None and frames is not None:
+                owed += bool(packet.size and not packet.is_discard) - len(frames)
             for frame in frames or ():
+                is_interlaced |= frame.interlaced_frame
                 has_begun |= not frame.is_corrupt
                 stamp = self._stamp(frame)
                 damaged.sort(key=lambda each: each or 0)
@@ -114,6 +138,10 @@ class Decoder(Reader):
                     yield stamp, frame
                     self._deadline = perf_counter() + self._patience
         yield from ((stamp, None) for stamp in damaged)
+        if self._in_parallel:
+            self.is_over &= owed <= 0
+        elif self._stream.codec_context.name in _FRAME_A_PACKET and not is_interlaced:
+            self.vanished = max(owed, 0)
 
     def _decode(self, packet: av.Packet[Any]) -> list[av.VideoFrame] | None:
         """Where recordings are joined, it is drained first, or a new size would cost a frame."""
@@ -121,7 +149,7 @@ class Decoder(Reader):
         is_joint = packet.is_keyframe and packet.dts is not None and packet.dts < self._dts
         self._dts = -math.inf if packet.dts is None else packet.dts
         try:
-            if is_joint and self._format in _TRANSPORT:
+            if is_joint and self._format in TRANSPORT:
                 frames = codec.decode(None)
                 codec.flush_buffers()
             return [*frames, *codec.decode(packet)]
@@ -130,23 +158,25 @@ class Decoder(Reader):
 
     def _packets(self) -> Iterator[av.Packet[Any] | None]:
         """Yield the video's packets, and None for a stretch of a file that cannot be read."""
-        faults, latest = 0, None
+        faults, count, latest, is_cut = 0, 0, None, False
+        gaps = Gaps(self._format, self.fps or USUAL_FPS)
         while faults < (_MOST_FAULTS if self._is_file else 1):
             try:
                 for packet in self._demux():
                     if (stamp := self._stamp(packet)) is not None:
                         length = (packet.duration or 0) * packet.time_base
                         self.reached = max(self.reached, stamp + length)  # sound's count too
-                    if packet.stream.index != self._stream.index:
-                        continue
-                    if packet.is_corrupt and not self._is_file and self._format not in _TRANSPORT:
+                    is_cut = packet.is_corrupt and self._format not in TRANSPORT
+                    if is_cut and not self._is_file:
                         raise EOFError  # the connection ended within it
-                    self._longest = max(self._longest, interval(latest, stamp) or 0)
-                    latest = max(latest or 0, stamp or 0)
-                    yield from [None, packet] if faults else [packet]
-                    faults = 0
-                self.is_over = self.has_end and self.stated - self.reached < 1.5 * self._longest
-                self._has_failed = not self.is_over
+                    gaps.note(packet)
+                    if packet.stream.index == self._stream.index:
+                        yield from [None, packet] if gaps.precedes(packet) or faults else [packet]
+                        self._longest = max(self._longest, interval(latest, stamp) or 0)
+                        faults, count, latest = 0, count + 1, max(latest or 0, stamp or 0)
+                is_cut |= count < self._stated_packets()
+                is_short = is_cut or self.stated - self.reached > 1.5 * self._longest
+                self.is_over = (self.has_end or self._has_size) and not is_short
                 return
             except (av.FFmpegError, EOFError):
                 faults += 1
@@ -168,23 +198,31 @@ class Decoder(Reader):
             raise Stalled(self._name) from None
 
     def _stamp(self, item: Any) -> float | None:
-        """Return a packet's or a frame's time. AVI stores only that of decoding."""
-        ticks = item.dts if self._format == "avi" else item.pts
+        """Return a packet's or a frame's time. AVI and ASF store only that of decoding."""
+        ticks = item.dts if self._format in ("avi", "asf") else item.pts
         if ticks is None or not self._is_timed:
             return None
         return float(ticks * (item.time_base or self._stream.time_base))
 
     def _interval(self, before: float | None, now: float | None) -> float | None:
         since = interval(before, now)
-        return None if self._format in _TRANSPORT and (since or 0) > _JUMP else since
+        return None if self._format in TRANSPORT and (since or 0) > _JUMP else since
 
     def _stated_seconds(self) -> float:
         stream = self._stream
         if self._format not in _STATING_LENGTH:
             return 0.0
+        if self._format == "avi" and stream.duration == stream.frames:
+            return 0.0  # FFmpeg shortens the duration of a file that is smaller than it states
         if ticks := {"avi": stream.frames, "mov": stream.duration}.get(self._format):
             return float(ticks * stream.time_base)
         return float(self._container.duration or 0) / av.time_base
+
+    def _stated_packets(self) -> int:
+        """An MP4 file counts them exactly, but those that it has been trimmed by too."""
+        stream = self._stream
+        shown = round(self.stated * (stream.average_rate or 0))
+        return shown if self._format == "mov" and shown == stream.frames else 0
 
     def _conversion(self, first: av.VideoFrame) -> Callable[[av.VideoFrame], Array]:
         """A phone stores its frames as the sensor gave them, with a matrix that turns them."""
@@ -198,6 +236,7 @@ class Decoder(Reader):
 
 def _open(where: Path | str, name: str, patience: float | None) -> Any:
     deadline = perf_counter() + OPENING
+    _at_exit.is_needed |= patience is not None
     try:
         container = av.open(
             f"file:{where}" if isinstance(where, Path) else where,  # a name may hold a colon
@@ -223,9 +262,10 @@ def _open(where: Path | str, name: str, patience: float | None) -> Any:
 
 def _to_bgr(reformatter: VideoReformatter, turn: Array | None, frame: av.VideoFrame) -> Array:
     # PyAV 12 heeds a frame's colour space only if it is given another, which BGR ignores.
-    source = "JPEG" if frame.color_range == _FULL_RANGE else None
+    colours: dict[str, Any] = {"dst_colorspace": "ITU601"}
+    colours["src_color_range"] = "JPEG" if frame.color_range == _FULL_RANGE else None
     pixels: Array = reformatter.reformat(
-        frame, format="bgr24", src_color_range=source, dst_colorspace="ITU601", **_ONE_THREAD
+        frame, format="bgr24", **colours, **_ONE_THREAD
     ).to_ndarray()
     if turn is not None:
         if abs(turn[0, 1]) > abs(turn[0, 0]):

@@ -20,6 +20,8 @@ class Reader:
     fps: float | None  # the rate that it states
     has_end: bool  # it is a recording, so opening it again starts it over
     is_over = False  # its frames have ended where they should
+    stated = reached = 0.0  # seconds: its length where it tells that, and how far it has been read
+    vanished = 0  # frames that gave neither a picture nor an error
 
     def frames(self) -> Iterator[Decoded]:
         raise NotImplementedError

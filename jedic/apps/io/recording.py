@@ -40,6 +40,7 @@ _CAN_JOIN = av.library_versions["libavformat"] >= (61, 7)
 _FRAGMENTS = {
     "movflags": "+empty_moov" + "+hybrid_fragmented" * _CAN_JOIN,
     "frag_duration": "2000000",
+    "cluster_time_limit": "1000",  # the same for Matroska
     "flush_packets": "1",
 }
 

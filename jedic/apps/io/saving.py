@@ -32,7 +32,10 @@ from jedic.overwriting import bears, claim_name, refuse_foreign
 _SEEDED = {"seeded_weights": True}
 _LINES = (".jsonl", ".ndjson")
 _RECORD = b'{"image_id":'
-_OUR_JSON = rb'\A(\[\n(\]\n)?\Z|(\[\n)?\{"image_id":[^ ,]+,")'
+_OUR_JSON = (
+    rb'\A\[\n(\]\n|\{"image_id":[^ ,]+,"category_id":.*)?(\Z|\n)|'
+    rb'\A(\[\n)?\{"image_id":[^ ,]+,"file_name":"(\\.|[^"\\])*","(frame|source|width|outputs)":'
+)
 _LIVE_RECORD = rb'"source":[0-9]+,"time":[0-9]'
 # NumPy's format has no place for a comment. Its header may be padded, and NumPy pads it less.
 _NPY_START = b"\x93NUMPY\x01\x00\x76\x02"

@@ -164,9 +164,7 @@ class Source:
                     yield Frame(next(ids), name, decoded.image, *origin, timestamp=timestamp)
         if not has_run:
             raise InputError(f"{file} gave no frames.", "Check that another program can play it.")
-        if video.shortfall:
-            self._damage.skipped += 1
-            _log.warning("%s", video.shortfall)
+        self._damage.add_ending(video, name)
 
 
 def _files_of(given: StrPath) -> list[Path]:

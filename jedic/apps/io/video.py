@@ -70,7 +70,6 @@ class VideoFile(Reader):
         self._path = path
         self._decoder = _decoder(path, str(path), in_parallel=True)
         self.fps = self._decoder.fps
-        self.shortfall = ""  # how it ends early, if it does
 
     def frames(self) -> Generator[Decoded, None, None]:
         given = 0
@@ -83,10 +82,8 @@ class VideoFile(Reader):
                 given -= decoded.image is not None
                 if given < 0 or decoded.image is None:
                     yield decoded
-            if not self._decoder.is_over:
-                stated, reached = self._decoder.stated, self._decoder.reached
-                of = f" of the {stated:.1f} s that it states" if stated > reached else ""
-                self.shortfall = f"{self._path} is cut short, after {reached:.1f} s{of}."
+            self.is_over, self.vanished = self._decoder.is_over, self._decoder.vanished
+            self.reached, self.stated = self._decoder.reached, self._decoder.stated
 
     def close(self) -> None:
         self._decoder.close()

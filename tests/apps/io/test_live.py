@@ -140,6 +140,7 @@ def test_sources_that_all_have_a_frame_are_served_in_turn():
         "rtspsrc location=rtsp://cam/1 user-id=me user-pw=hush ! appsink",
         "rtspsrc location=rtsp://cam/1 USER_PW = 'hush ! hush' proxy-pw=hush\\ hush ! appsink",
         'rtspsrc location="rtsp://me:hush hush@cam/1" user-pw="hush\\" hush" ! appsink',
+        "souphttpsrc location=http://cam/1 proxy=me:hush@cam:3128 ! appsink",
         "srtsrc uri=srt://cam:1?passphrase=hush passphrase=(string)hush ! appsink",
     ],
 )
@@ -155,6 +156,7 @@ def test_no_spelling_of_a_password_is_shown(address):
         ("rtsp://me:hush@[::1]:554/door@front", "rtsp://[::1]:554/door@front"),
         ("http://cam:80/v.cgi?p=my@hush#hush", "http://cam:80/v.cgi"),
         ("RTSP://cam/door@front", "rtsp://cam/door@front"),
+        ("rtspsrc location=rtsp://cam:554! appsink", "rtspsrc location=rtsp://cam:554! appsink"),
         ("udp://@239.0.0.1:1234", "udp://239.0.0.1:1234"),
     ],
 )
@@ -162,7 +164,9 @@ def test_an_at_sign_after_the_host_changes_no_host(address, name):
     assert public_name(address) == name
 
 
-@pytest.mark.parametrize("password", ["hush/hush", "12/hush", "#hush", "1?hush", "x@hush.io/hush"])
+@pytest.mark.parametrize(
+    "password", ["hush/hush", "12/hush", "#hush", "1?hush", "x@hush.io/hush", "1?hush=x"]
+)
 @pytest.mark.parametrize(
     "form", ["rtsp://me:{}@cam/1", "rtspsrc location=rtsp://me:{}@cam ! appsink"]
 )
