@@ -187,6 +187,8 @@ class _Trial:
         """SNR is the variance of the float outputs over the mean squared error."""
         exact, labels = Session(self._onnx), self._model.labels
         scorer = labels and open_scorer(self._coco / f"{labels}_val2017.json", self._app)
+        if scorer:
+            scorer.check(self._files)
         agreement, labelled, energies = Scorecard(), Scorecard(), np.zeros(2)
         for path, (tensors, context) in zip(self._files, self._frames(self._files)):
             expected = exact.run(tensors)
