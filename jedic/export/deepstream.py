@@ -26,7 +26,7 @@ from jedic.bundle.reader import Bundle, open_whole
 from jedic.compiler.stages import describe_stages
 from jedic.errors import InputError
 from jedic.export import nvinfer
-from jedic.export.folders import exporting
+from jedic.export.replacement import exporting
 from jedic.export.triton import export_triton
 from jedic.files import StrPath, link_or_copy
 from jedic.ir import Graph

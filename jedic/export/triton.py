@@ -20,8 +20,8 @@ from jedic.bundle.plans import Plan
 from jedic.bundle.reader import Bundle, open_whole
 from jedic.errors import InputError
 from jedic.export.edges import with_plain_edges
-from jedic.export.folders import RECORD, exporting
 from jedic.export.pbtxt import Message, Word, to_text
+from jedic.export.replacement import RECORD, exporting
 from jedic.files import StrPath
 from jedic.mapping import kind_of
 from jedic.overwriting import bears

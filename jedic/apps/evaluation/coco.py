@@ -12,7 +12,7 @@ from typing import Any, List, Optional, Sequence, Tuple, Union
 import msgspec
 
 from jedic.apps.evaluation.categories import Pairing
-from jedic.apps.evaluation.export import Export
+from jedic.apps.evaluation.label_export import Export
 from jedic.apps.evaluation.matching import Entry
 from jedic.apps.evaluation.regions import Region, RegionScorer
 from jedic.apps.evaluation.scorecard import Marks

@@ -11,8 +11,8 @@ import numpy as np
 
 from jedic.apps.evaluation.categories import BACKGROUND, Pairing, class_count, name_key
 from jedic.apps.evaluation.class_lists import ClassList
-from jedic.apps.evaluation.export import Export
 from jedic.apps.evaluation.folders import IMAGE_FOLDERS, LABEL_FOLDERS, absolute, mirrors, role_of
+from jedic.apps.evaluation.label_export import Export
 from jedic.apps.evaluation.matching import Entry
 from jedic.apps.evaluation.scorecard import Marks, Pixels
 from jedic.apps.evaluation.scorer import Scorer

@@ -9,8 +9,8 @@ from typing import Iterable, Sequence
 
 from jedic.apps.evaluation.categories import Pairing, name_key
 from jedic.apps.evaluation.class_lists import read_rows
-from jedic.apps.evaluation.export import Export
 from jedic.apps.evaluation.folders import absolute, is_standard, role_of, split_of
+from jedic.apps.evaluation.label_export import Export
 from jedic.apps.evaluation.matching import Entry, is_copy
 from jedic.apps.evaluation.scorecard import Marks, Share
 from jedic.apps.evaluation.scorer import Scorer

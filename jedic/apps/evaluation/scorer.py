@@ -6,7 +6,7 @@ import logging
 from pathlib import Path
 from typing import Any, Iterable
 
-from jedic.apps.evaluation.export import Export
+from jedic.apps.evaluation.label_export import Export
 from jedic.apps.evaluation.matching import Entry, Index
 from jedic.apps.evaluation.scorecard import Marks, Matches, Scorecard
 from jedic.apps.images import Image

@@ -7,8 +7,8 @@ from pathlib import Path
 from jedic.apps.evaluation import labels
 from jedic.apps.evaluation.class_lists import is_class_list
 from jedic.apps.evaluation.coco import CocoScorer, coco_files
-from jedic.apps.evaluation.export import Export
 from jedic.apps.evaluation.folders import split_of
+from jedic.apps.evaluation.label_export import Export
 from jedic.apps.evaluation.label_maps import LabelMapScorer, label_map_files
 from jedic.apps.evaluation.scorer import Scorer
 from jedic.apps.evaluation.yolo import YoloScorer, yolo_files

@@ -14,8 +14,8 @@ import numpy as np
 
 from jedic.apps.evaluation.categories import BACKGROUND, UNUSED, Pairing, class_count, name_key
 from jedic.apps.evaluation.class_lists import is_class_list
-from jedic.apps.evaluation.export import Export
 from jedic.apps.evaluation.folders import absolute, mirrors, role_of, split_of
+from jedic.apps.evaluation.label_export import Export
 from jedic.apps.evaluation.matching import Entry, is_copy
 from jedic.apps.evaluation.regions import Region, RegionScorer
 from jedic.apps.evaluation.scorecard import Marks

@@ -10,8 +10,8 @@ from time import perf_counter, time
 from jedic.apps.io.damage import Damage
 from jedic.apps.io.frame import USUAL_FPS, Frame
 from jedic.apps.io.merging import Lane
-from jedic.apps.io.reader import STALL, Reader
 from jedic.apps.io.video import open_live
+from jedic.apps.io.video_reader import STALL, VideoReader
 from jedic.errors import InputError, JedicError
 
 PAUSES = (0.02, 0.5, 1.0, 2.0, 4.0)  # seconds before each retry in a row; the last repeats
@@ -81,7 +81,7 @@ class Camera:
             f"{self.name} {'has dropped' if self.frames > before else 'gave no frames'}."
         )
 
-    def _read(self, reader: Reader, lane: Lane[Frame]) -> None:
+    def _read(self, reader: VideoReader, lane: Lane[Frame]) -> None:
         # A stream with an end starts over, so what has been seen of it is passed by.
         seen = self.frames - self._first if reader.has_end else 0
         for decoded in islice(reader.frames(), seen, None):

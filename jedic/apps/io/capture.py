@@ -12,8 +12,8 @@ import numpy as np
 
 from jedic.apps.images import Image
 from jedic.apps.io import gstreamer
-from jedic.apps.io.frame import Decoded, interval
-from jedic.apps.io.reader import OPENING, STALL, Reader, Stalled, plausible_rate
+from jedic.apps.io.frame import DecodedFrame, interval
+from jedic.apps.io.video_reader import OPENING, STALL, SourceStalled, VideoReader, plausible_rate
 from jedic.arrays import Array
 from jedic.errors import InputError
 
@@ -24,7 +24,7 @@ _MOST_FRAMES = 0.9  # of those that a pipeline states, which is an estimate
 _OPENCV = tuple(map(int, cv2.__version__.split(".")[:2]))
 
 
-class Capture(Reader):
+class Capture(VideoReader):
     """`device` is a camera's number, or a pipeline. It is open once it has given a frame.
 
     OpenCV cannot be interrupted, so its calls are made on a thread that can be left behind.
@@ -38,7 +38,7 @@ class Capture(Reader):
         )
         self._thread = threading.Thread(target=self._serve, name=f"jedic {name}", daemon=True)
         if sum(each.name == self._thread.name for each in threading.enumerate()) >= _MOST_STUCK:
-            raise Stalled(name)
+            raise SourceStalled(name)
         self._is_stuck = False
         self._thread.start()
         try:
@@ -47,11 +47,11 @@ class Capture(Reader):
             self.close()
             raise
 
-    def frames(self) -> Iterator[Decoded]:
+    def frames(self) -> Iterator[DecodedFrame]:
         count, before, taken = 0, None, self._first
         while taken is not None:
             image, stamp = taken
-            yield Decoded(image, interval(before, stamp) if self.has_end else None)
+            yield DecodedFrame(image, interval(before, stamp) if self.has_end else None)
             count, before, taken = count + 1, stamp, self._call(self._read, self._patience)
         self.is_over = self.has_end and (self._is_finite or count >= _MOST_FRAMES * self._stated)
 
@@ -67,7 +67,7 @@ class Capture(Reader):
             return future.result(seconds)
         except futures.TimeoutError:
             self._is_stuck = True
-            raise Stalled(self._name) from None
+            raise SourceStalled(self._name) from None
 
     def _serve(self) -> None:
         for function, future in iter(self._calls.get, None):

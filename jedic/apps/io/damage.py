@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 
-from jedic.apps.io.frame import Decoded
-from jedic.apps.io.reader import Reader
+from jedic.apps.io.frame import DecodedFrame
+from jedic.apps.io.video_reader import VideoReader
 from jedic.wording import counted
 
 _MOST_WARNINGS = 10  # a bad cable would fill the log
@@ -17,7 +17,7 @@ class Damage:
     def __init__(self) -> None:
         self.skipped = self.concealed = 0
 
-    def admits(self, decoded: Decoded, name: str, number: int) -> bool:
+    def admits(self, decoded: DecodedFrame, name: str, number: int) -> bool:
         """Say whether a frame has an image to run."""
         if decoded.image is None:
             self.skipped += 1
@@ -27,7 +27,7 @@ class Damage:
             self._warn("frame %d of %s is damaged. It is run as it was decoded.", number, name)
         return decoded.image is not None
 
-    def add_ending(self, video: Reader, name: str) -> None:
+    def add_ending(self, video: VideoReader, name: str) -> None:
         """Count what shows only once a recording has been read to its end."""
         if video.vanished:
             self.skipped += video.vanished

@@ -15,9 +15,9 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 
 from jedic.apps.images import Image
-from jedic.apps.io.frame import USUAL_FPS, Decoded, interval
+from jedic.apps.io.frame import USUAL_FPS, DecodedFrame, interval
 from jedic.apps.io.gaps import TRANSPORT, Gaps
-from jedic.apps.io.reader import OPENING, STALL, Reader, Stalled, plausible_rate
+from jedic.apps.io.video_reader import OPENING, STALL, SourceStalled, VideoReader, plausible_rate
 from jedic.arrays import Array
 from jedic.errors import InputError
 
@@ -54,7 +54,7 @@ class _Lingering:
 _at_exit = _Lingering()
 
 
-class Decoder(Reader):
+class Decoder(VideoReader):
     """`in_parallel` is faster, but ends at the first damage, where threads would lose frames."""
 
     def __init__(
@@ -82,17 +82,17 @@ class Decoder(Reader):
         self._deadline = perf_counter() + max(self._patience, _KEY_FRAME_WAIT)  # for a frame
         self._has_failed = False
 
-    def frames(self) -> Iterator[Decoded]:
+    def frames(self) -> Iterator[DecodedFrame]:
         before, to_bgr, are_in_order = None, None, True
         for stamp, frame in self._decoded():
             if frame is not None and stamp and before and self._format not in TRANSPORT:
                 are_in_order &= stamp >= before  # or they are the times of decoding
             since, before = self._interval(before, stamp) if are_in_order else None, stamp
             if frame is None:
-                yield Decoded(None, since)
+                yield DecodedFrame(None, since)
             else:
                 to_bgr = to_bgr or self._conversion(frame)
-                yield Decoded(Image.of(to_bgr(frame)), since, frame.is_corrupt)
+                yield DecodedFrame(Image.of(to_bgr(frame)), since, frame.is_corrupt)
 
     def intervals(self) -> Iterator[float | None]:
         """Yield each frame's interval without decoding it, for a decoder that tells no times."""
@@ -195,7 +195,7 @@ class Decoder(Reader):
 
     def _refuse_stall(self) -> None:
         if perf_counter() > self._deadline:
-            raise Stalled(self._name) from None
+            raise SourceStalled(self._name) from None
 
     def _stamp(self, item: Any) -> float | None:
         """Return a packet's or a frame's time. AVI and ASF store only that of decoding."""

@@ -21,7 +21,7 @@ class Frame(NamedTuple):
     timestamp: float | None = None  # of a video's frame: seconds since the first
 
 
-class Decoded(NamedTuple):
+class DecodedFrame(NamedTuple):
     """What a decoder makes of one frame of a video."""
 
     image: Image | None  # None if it is too damaged to decode

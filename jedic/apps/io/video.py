@@ -14,9 +14,9 @@ import cv2
 from jedic.apps.io import gstreamer, v4l2
 from jedic.apps.io.addresses import camera_number, connectable, csi_number, is_pipeline
 from jedic.apps.io.capture import Capture
-from jedic.apps.io.frame import Decoded
+from jedic.apps.io.frame import DecodedFrame
 from jedic.apps.io.listing import IMAGES, TENSORS, VIDEOS, suffix
-from jedic.apps.io.reader import Reader, Stalled
+from jedic.apps.io.video_reader import SourceStalled, VideoReader
 from jedic.errors import InputError, JedicError
 from jedic.files import utf8_path
 
@@ -42,7 +42,7 @@ def is_video(path: Path) -> bool:
     return False
 
 
-def open_live(address: str, name: str, patience: float) -> Reader:
+def open_live(address: str, name: str, patience: float) -> VideoReader:
     if (sensor := _csi_sensor(address)) is not None:
         return Capture(gstreamer.csi_pipeline(sensor), name, patience)
     if (number := camera_number(address)) is not None:
@@ -61,7 +61,7 @@ def open_live(address: str, name: str, patience: float) -> Reader:
     return _decoder(address, name, patience)
 
 
-class VideoFile(Reader):
+class VideoFile(VideoReader):
     """The faster ways to decode stop at damage. The next then starts over, and takes up there."""
 
     has_end = True
@@ -71,7 +71,7 @@ class VideoFile(Reader):
         self._decoder = _decoder(path, str(path), in_parallel=True)
         self.fps = self._decoder.fps
 
-    def frames(self) -> Generator[Decoded, None, None]:
+    def frames(self) -> Generator[DecodedFrame, None, None]:
         given = 0
         for decoded in self._quickly():
             given += 1
@@ -88,12 +88,12 @@ class VideoFile(Reader):
     def close(self) -> None:
         self._decoder.close()
 
-    def _quickly(self) -> Iterator[Decoded]:
+    def _quickly(self) -> Iterator[DecodedFrame]:
         if (capture := self._open_hardware()) is None:
             yield from self._decoder.frames()
             self.is_over = self._decoder.is_over
             return
-        with closing(capture), suppress(Stalled):
+        with closing(capture), suppress(SourceStalled):
             frames = capture.frames()
             for since in self._decoder.intervals():
                 if (decoded := next(frames, None)) is None:
