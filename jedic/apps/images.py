@@ -90,6 +90,18 @@ def full_pixels(image: Image, file: Path) -> Array:
     return (read_image(file) if image.pixels.shape[1] != image.width else image).pixels
 
 
+def upright_size(path: Path) -> tuple[int, int] | None:
+    """Return the width and height that an image's header gives, without reading the rest."""
+    import PIL.Image
+
+    try:
+        with PIL.Image.open(path, formats=["JPEG", "PNG", "BMP", "TIFF", "WEBP"]) as picture:
+            is_turned = "exif" in picture.info and _orientation(picture) >= 5
+            return (picture.height, picture.width) if is_turned else picture.size
+    except (OSError, ValueError, SyntaxError, PIL.Image.DecompressionBombError):
+        return None
+
+
 def read_image(path: Path, needed: Callable[[int, int], tuple[int, int]] | None = None) -> Image:
     """Decode a file, or raise UnreadableImage.
 

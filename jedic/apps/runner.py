@@ -122,7 +122,7 @@ def run_bundle(
         source.leave_out(scorer.is_label)
         scorer.check(source.images)
     named = [annotations, *(scorer.files if scorer else ()), names, *plugins]
-    named += [*(x.rpartition(":")[0] for x in (app, backend) if x)]
+    named += [x.rpartition(":")[0] for x in (app, backend) if x]
     live = {camera.index for camera in source.cameras}
     read = [given for index, given in enumerate(source.given) if index not in live]
     read += [*(x for each in bundles for x in files_of(each)), *source.files, *_files_among(named)]

@@ -126,8 +126,9 @@ def _refuse_to_replace_other_things(path: Path) -> None:
     if not path.exists() or (path.is_dir() and not any(path.iterdir())):
         return
     manifest = path / MANIFEST
-    ours = manifest.is_file() and (
-        all(key in manifest.read_bytes() for key in (b'"jedic":', b'"stages":', b'"checksum":'))
+    text = manifest.read_bytes() if manifest.is_file() else None
+    ours = text is not None and (
+        all(key in text for key in (b'"jedic":', b'"stages":', b'"checksum":'))
         or (path / "stages" / "0.onnx").is_file()
     )
     if not ours:

@@ -94,8 +94,9 @@ class Bundle:
                 "Upgrade jedic, or compile the model again with this version.",
             )
         try:
-            msgspec.convert(fields, Manifest)  # so that the migration meets no damage
-            manifest = msgspec.convert(migrations.manifest_fields(fields), Manifest)
+            manifest = msgspec.convert(fields, Manifest)  # first, so no migration meets damage
+            if (migrated := migrations.manifest_fields(fields)) is not fields:
+                manifest = msgspec.convert(migrated, Manifest)
         except msgspec.ValidationError as error:
             raise self._damaged(f"in {MANIFEST}, {error}") from None
         for name in (*manifest.files, *manifest.named_files()):

@@ -28,18 +28,22 @@ def exporting(output: Path, record: str = RECORD) -> Iterator[Path]:
         written = {name: sha256(new / name) for name in _names(new) if (new / name).is_file()}
         earlier = _earlier_files(output, record, written)
         (new / record).write_bytes(msgspec.json.encode(written))
-        for path in earlier:
-            path.unlink()
-        for folder in sorted({x for path in earlier for x in path.parents if output in x.parents})[
-            ::-1
-        ]:
-            with suppress(OSError):  # it holds something of the user's
-                folder.rmdir()
+        _remove(earlier, output)
         for name in _names(new):
             if (new / name).is_dir():
                 (output / name).mkdir(exist_ok=True)
             else:
                 (new / name).replace(output / name)
+
+
+def _remove(files: list[Path], output: Path) -> None:
+    """Remove them, and the folders in `output` that this leaves empty."""
+    for file in files:
+        file.unlink()
+    folders = {folder for file in files for folder in file.parents if output in folder.parents}
+    for folder in sorted(folders, reverse=True):
+        with suppress(OSError):  # it holds something of the user's
+            folder.rmdir()
 
 
 def _names(folder: Path) -> list[str]:
@@ -54,7 +58,7 @@ def _earlier_files(output: Path, record: str, written: dict[str, str]) -> list[P
     earlier = []
     for name in {**recorded, **written}:
         path = output / name
-        blocked = any(x.is_file() for x in path.parents) if name in written else False
+        blocked = name in written and any(x.is_file() for x in path.parents)
         if not (path.exists() or blocked):
             continue
         if path.is_file() and sha256(path) in (recorded.get(name), written.get(name)):

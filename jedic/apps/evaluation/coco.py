@@ -16,6 +16,7 @@ from jedic.apps.evaluation.label_export import Export
 from jedic.apps.evaluation.matching import Entry
 from jedic.apps.evaluation.regions import Region, RegionScorer
 from jedic.apps.evaluation.scorecard import Marks
+from jedic.apps.images import upright_size
 from jedic.apps.io.frame import Frame
 from jedic.apps.io.listing import suffix
 from jedic.apps.results import Detections, Mask, rle
@@ -27,7 +28,6 @@ ImageId = Union[int, str]
 
 _STRING = r'"(?:[^"\\\n]|\\.)*"'
 _OTHER_TASKS = ("captions_", "image_info_", "panoptic_", "stuff_")
-_ORIENTATION_TAG = 0x0112
 _SAME_SIZE = "Run the images that were labelled, at that size and the same way up."
 
 
@@ -160,7 +160,7 @@ class CocoScorer(RegionScorer):
             self._pairing(file)
         for file, entry in matched.items():
             stated = entry.value[1].width, entry.value[1].height
-            if all(stated) and (size := _upright_size(file)) and size != stated:
+            if all(stated) and (size := upright_size(file)) and size != stated:
                 raise InputError(
                     f"{file} is {size[0]}x{size[1]}, but {entry.source} labels an image of "
                     f"{stated[0]:g}x{stated[1]:g}.",
@@ -213,18 +213,6 @@ def _region(path: Path, given: _Annotation, shape: tuple[int, ...], *, with_mask
     box, area = (x, y, x + w, y + h), w * h if given.area is None else given.area
     points = given.keypoints or ()
     return Region(given.category_id, box, given.turn or 0, mask, points, given.is_crowd, area)
-
-
-def _upright_size(file: Path) -> tuple[int, ...]:
-    """Return what an image's header says. One that cannot be read is left for the run to name."""
-    import PIL.Image
-
-    try:
-        with PIL.Image.open(file, formats=["JPEG", "PNG", "BMP", "TIFF", "WEBP"]) as picture:
-            orientation = picture.getexif().get(_ORIENTATION_TAG) if "exif" in picture.info else 1
-            return picture.size[::-1] if orientation in (5, 6, 7, 8) else picture.size
-    except (OSError, ValueError, SyntaxError, PIL.Image.DecompressionBombError):
-        return ()
 
 
 def _read(path: Path) -> _Dataset:

@@ -104,6 +104,9 @@ class Capture(VideoReader):
                 [cv2.CAP_PROP_READ_TIMEOUT_MSEC, int(1200 * OPENING)] if _OPENCV >= (4, 7) else []
             )
             self._capture = cv2.VideoCapture(device, cv2.CAP_GSTREAMER, timeout)
+        return self._next_pixels()
+
+    def _next_pixels(self) -> Array | None:
         has_read, pixels = self._capture.read()
         return pixels if has_read else None
 
@@ -113,15 +116,13 @@ class Capture(VideoReader):
         return pixels.dtype == np.uint8 and pixels.shape[2:] in ((), (3,)) and len(pixels) == height
 
     def _read(self) -> tuple[Image, float] | None:
-        has_read, pixels = self._capture.read()
-        return self._taken(pixels) if has_read else None
+        return None if (pixels := self._next_pixels()) is None else self._taken(pixels)
 
     def _taken(self, pixels: Array) -> tuple[Image, float]:
         if self._conversion is not None:
             pixels = cv2.cvtColor(pixels, self._conversion)
-        return Image.of(pixels), self._capture.get(
-            cv2.CAP_PROP_POS_MSEC
-        ) / 1000 if self.has_end else 0
+        milliseconds = self._capture.get(cv2.CAP_PROP_POS_MSEC) if self.has_end else 0
+        return Image.of(pixels), milliseconds / 1000
 
 
 def _hint(device: int | str) -> str:

@@ -66,7 +66,6 @@ class Recording:
         self._tick = 1 / rate if container == "avi" else _TICK
         self._stream: Any
         self._latest = -1  # in ticks
-        self._length = 1  # of the latest frame
         with self._explaining(), ExitStack() as opened:
             place = path if is_live else opened.enter_context(replacing(path)).name
             self._container: Any = opened.enter_context(
@@ -86,20 +85,17 @@ class Recording:
         """Show a frame from `start`: until the next, or for `seconds` if it is the last."""
         frame = av.VideoFrame.from_ndarray(_fitted(canvas, *self._size), format="bgr24")
         frame.pts = self._latest = max(round(start / self._tick), self._latest + 1)
-        frame.time_base, self._length = self._tick, max(round(seconds / self._tick), 1)
+        frame.time_base = self._tick
         with self._explaining(), ExitStack() as failing:
             failing.push(self._opened)  # so that a spoilt file replaces nothing
-            self._mux(frame)
+            for packet in self._stream.encode(frame):
+                packet.duration = max(round(seconds / self._tick), 1)
+                self._container.mux(packet)
             failing.pop_all()
 
     def close(self) -> None:
         with self._explaining():
             self._opened.close()
-
-    def _mux(self, frame: av.VideoFrame) -> None:
-        for packet in self._stream.encode(frame):
-            packet.duration = self._length
-            self._container.mux(packet)
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:

@@ -55,13 +55,12 @@ class Source:
             for file in _files_of(given)
         ]
         self.files = [file for _, file in self._places]
-        self.entries: list[Path | str] = [*self.files, *live.values()]  # a string is live
         self._videos = set(filter(is_video, self.files))
         self.images = [x for x in self.files if x not in self._videos and suffix(x) not in TENSORS]
         tensors = sum(suffix(file) in TENSORS for file in self.files)
-        if not self.entries:
+        if not (self.files or live):
             raise InputError("there is no input.", "Give images, a folder, a video or a camera.")
-        if 0 < tensors < len(self.entries):
+        if 0 < tensors < len(self.files) + len(live):
             raise InputError("the input mixes NumPy files with images.", "Run each kind by itself.")
         if not live and (drop_oldest or retries is not None):
             flag = "--drop-oldest" if drop_oldest else "--retries"
@@ -83,15 +82,13 @@ class Source:
         """Drop images that are no input, such as the label maps among a folder's photos."""
         unwanted = set(filter(is_unwanted, self.images))
         self._places = [place for place in self._places if place[1] not in unwanted]
-        self.files, self.images = (
-            [x for x in xs if x not in unwanted] for xs in (self.files, self.images)
-        )
-        self.entries = [x for x in self.entries if x not in unwanted]
+        self.files = [file for _, file in self._places]
+        self.images = [image for image in self.images if image not in unwanted]
 
     @property
     def total(self) -> int | None:
         """How many frames there will be, where that is known."""
-        if self._repeat or len(self.images) < len(self.entries):
+        if self._repeat or self.cameras or len(self.images) < len(self.files):
             return self._limit
         return min(len(self.images), self._limit or len(self.images))
 

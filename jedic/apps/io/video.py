@@ -16,7 +16,7 @@ from jedic.apps.io.addresses import camera_number, connectable, csi_number, is_p
 from jedic.apps.io.capture import Capture
 from jedic.apps.io.frame import DecodedFrame
 from jedic.apps.io.listing import IMAGES, TENSORS, VIDEOS, suffix
-from jedic.apps.io.video_reader import SourceStalled, VideoReader
+from jedic.apps.io.video_reader import STALL, SourceStalled, VideoReader
 from jedic.errors import InputError, JedicError
 from jedic.files import utf8_path
 
@@ -119,19 +119,23 @@ class VideoFile(VideoReader):
         self._decoder = _decoder(self._path, str(self._path), in_parallel=in_parallel)
 
 
-def _decoder(where: Path | str, name: str, *patience: float, in_parallel: bool = False) -> Decoder:
+def _decoder(
+    where: Path | str, name: str, patience: float = STALL, *, in_parallel: bool = False
+) -> Decoder:
     from jedic.apps.io.decoding import Decoder  # slow to import, and most runs have no video
 
-    return Decoder(where, name, *patience, in_parallel=in_parallel)
+    return Decoder(where, name, patience, in_parallel=in_parallel)
 
 
-def _try_hardware(key: Hashable, pipeline: str, name: str, *patience: float) -> Capture | None:
+def _try_hardware(
+    key: Hashable, pipeline: str, name: str, patience: float = STALL
+) -> Capture | None:
     """The decoder may open and then give nothing, as it does in some containers."""
     capture, reason = None, "this OpenCV lacks GStreamer, which JetPack's has"
     if gstreamer.has_gstreamer():
         reason = "the hardware decoder gave no frame"
         with suppress(JedicError):
-            capture = Capture(pipeline, name, *patience)
+            capture = Capture(pipeline, name, patience)
     _in_hardware.setdefault(key, capture is not None)
     if capture is None:
         _log.info("%s is decoded on the CPU, as %s.", name, reason)
