@@ -34,12 +34,7 @@ _NAME_BYTES = 240  # of the 255 that a file's name may have, leaving room for a 
 # In a file's metadata. A drawing can be made again, and so may be replaced; a recording cannot.
 _DRAWN, _RECORDED = "Drawn by jedic", "Recorded by jedic"
 _SOFTWARE_TAG = 0x0131
-_PICTURES: dict[str, dict[str, Any]] = {
-    ".jpg": {"format": "JPEG", "quality": 95},
-    ".jpeg": {"format": "JPEG", "quality": 95},
-    ".png": {"format": "PNG", "compress_level": 1},
-    ".tiff": {"format": "TIFF"},
-}
+_QUALITY: dict[str, dict[str, Any]] = {"JPEG": {"quality": 95}, "PNG": {"compress_level": 1}}
 
 _log = logging.getLogger(__name__)
 
@@ -172,8 +167,9 @@ class Drawing(Writer):
             pixels = cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB)
         exif = PIL.Image.Exif()
         exif[_SOFTWARE_TAG] = _DRAWN
+        kind = PIL.Image.registered_extensions()[suffix(path)]
         with replacing(path) as file:
-            PIL.Image.fromarray(pixels).save(file, exif=exif, **_PICTURES[suffix(path)])
+            PIL.Image.fromarray(pixels).save(file, kind, exif=exif, **_QUALITY.get(kind, {}))
 
     def _file(self, frame: Frame, ending: str) -> Path:
         stem = Path(frame.name).stem

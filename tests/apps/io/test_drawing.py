@@ -7,6 +7,7 @@ import onnx.parser
 import pytest
 
 import jedic
+from jedic.apps import Mask
 
 HEADER = '<ir_version: 8, opset_import: ["": 17]> m (float[1,3,16,16] x) => '
 SAME = "(float[1,3,16,16] y) { y = Identity(x) }"
@@ -65,3 +66,13 @@ def test_a_picture_takes_the_place_of_the_image(run):
     assert line == "blue.jpg: a picture of 256x128"
     assert changed[:, 60:68].any()  # the edge is blurred by its passage through 16x16
     assert not changed[:, 96:].any()
+
+
+@pytest.mark.parametrize("ending", [".tif", ".bmp"])
+def test_a_result_may_attach_a_picture_of_any_usual_format(run, monkeypatch, ending):
+    monkeypatch.setattr(Mask, "attachments", lambda mask: {ending: mask.classes})
+
+    run(SAME, "segment")
+
+    saved = cv2.imread(f"drawn/blue{ending}", cv2.IMREAD_UNCHANGED)
+    np.testing.assert_array_equal(saved, PHOTO[..., 0] // 100)
