@@ -12,7 +12,7 @@ from pathlib import Path
 import jedic
 from benchmarks.settings import Settings
 
-USUAL = ("detection", "host", "scheduler", "split", "growth", "startup")
+USUAL = ("detection", "host", "scheduler", "split", "growth", "startup", "compiling")
 NAMES = (*USUAL, "gpu", "dla", "int8")
 
 

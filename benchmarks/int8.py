@@ -1,4 +1,4 @@
-"""INT8 accuracy beside other quantizers, how well the gate foresees it, and peak memory."""
+"""INT8 accuracy beside other quantizers, how well the accuracy check foresees it, and peak memory."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ MODELS = {
 
 
 def measure(settings: Settings) -> None:
-    """`--only` takes a model's name, perhaps with `:ours`, `:peers` or `:gate`; or `memory`."""
+    """`--only` takes a model's name, perhaps with `:ours`, `:peers` or `:check`; or `memory`."""
     name, _, part = settings.only.partition(":")
     logging.disable(logging.WARNING)
     for label, model in MODELS.items():
@@ -81,7 +81,7 @@ class _Trial:
             scoring=True,
         )
         self._files = list_files([self._coco / "val2017"])
-        print(f"\n| {name} | On the DLA | INT8 | SNR | Agreement | AP | Images/s | Gate | Took |")
+        print(f"\n| {name} | On the DLA | INT8 | SNR | Agreement | AP | Images/s | Check | Took |")
         print("|---" * 9 + "|")
         self._row("float", "|", [Session(self._onnx)])
 
@@ -115,13 +115,13 @@ class _Trial:
         int8_share = sum(s.int8_macs for s in own) / sum(s.macs for s in own)
         warns = any(re.search("INT8|outside the calibrated", text) for text in report.warnings)
         low, high = report.accuracy.interval
-        gate = f"{report.accuracy.loss:.3f} ({low:.2f} to {high:.2f}){', warns' * warns}"
+        check = f"{report.accuracy.loss:.3f} ({low:.2f} to {high:.2f}){', warns' * warns}"
         sessions = [Session(bundle.path / (s.reference or s.onnx), simulate=True) for s in stages]
-        after = f"{report.estimated_fps:.0f} | {gate} | {seconds:.0f} s"
+        after = f"{report.estimated_fps:.0f} | {check} | {seconds:.0f} s"
         self._row(name, f"{dla_share:.0%} | {int8_share:.1%}", sessions, after)
 
-    def gate(self) -> None:
-        """Calibrate well and badly, to set what the gate says beside what is really lost."""
+    def check(self) -> None:
+        """Calibrate well and badly, to set what the check says beside what is really lost."""
         good = [cv2.imread(str(path)) for path in list_files([self._coco / "calibration"])]
         rng = np.random.default_rng(0)
         sets = {
@@ -131,8 +131,8 @@ class _Trial:
             "four images": good[:4],
         }
         for name, images in sets.items():
-            self._ours(name, split="dla", calibration=images)
-        self._ours("`--exact`, max", split="dla", exact=True, calibration_method="max")
+            self._ours(name, split="dla", calibration=images, max_loss=1)
+        self._ours("`--exact`, max", split="dla", exact=True, calibration_method="max", max_loss=1)
 
     def peers(self) -> None:
         """Each is set up as its documentation does for TensorRT, and follows the GPU's rules."""

@@ -6,16 +6,15 @@ import logging
 import math
 import re
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 from itertools import cycle
-from typing import Any, Callable, Iterable, Literal, NamedTuple, Optional, Sequence
+from typing import Any, Iterable, Literal, Optional, Sequence
 
 import msgspec
-from typing_extensions import Annotated, get_args, get_type_hints
+from typing_extensions import Annotated, get_args
 
 from jedic import limits
 from jedic.errors import InputError, choose
-from jedic.limits import whole_number
 from jedic.targets import Target
 
 Precision = Literal["fp32", "fp16", "int8"]
@@ -28,63 +27,17 @@ _FORM = "A split looks like dla:gpu@layer120 or gpu:dla0+dla1:gpu@layer30,layer7
 _log = logging.getLogger(__name__)
 
 
-class Flag(NamedTuple):
-    """How a user sets an option of a stage, on the command line or as a keyword of `compile`."""
-
-    keyword: str
-    metavar: Optional[str]  # None for a switch
-    help: str
-    read: Callable[[str, Any], Any]  # from the flag's name and one stage's value
-
-    @property
-    def name(self) -> str:
-        return f"--{self.keyword.replace('_', '-')}"
-
-
-def _precision(flag: str, value: Any) -> str:
-    return choose("precision", str(value), PRECISIONS)
-
-
-def _switch(flag: str, value: Any) -> bool:
-    return choose(f"{flag} value", str(value), ["1", "0", "true", "false"]) in ("1", "true")
-
-
-def _streams(lowest: int) -> Callable[[str, Any], int]:
-    return partial(whole_number, lowest=lowest, highest=limits.STREAMS)
-
-
-def _sram(flag: str, value: Any) -> int:
-    if (kib := whole_number(flag, value, 4, 4096)) & (kib - 1):
-        raise InputError(f"{flag} cannot be {value}.", "Give a power of two, in KiB.")
-    return kib
-
-
 class StageOptions(msgspec.Struct, kw_only=True):
-    """Each field is a flag of the commands, a keyword of `compile` and a key of the manifest."""
+    """Each field is a key of the manifest, which an option in `options.py` sets."""
 
-    precision: Annotated[Precision, Flag("precision", "P", "fp32, fp16, int8 or auto", _precision)]
-    streams: Annotated[
-        int,
-        msgspec.Meta(ge=1, le=limits.STREAMS),
-        Flag("streams", "N", "Batches that a stage works on at once", _streams(1)),
-    ] = DEFAULT_STREAMS
-    aux_streams: Annotated[
-        Optional[int], Flag("aux_streams", "N", "TensorRT's auxiliary streams", _streams(0))
-    ] = None
-    dla_sram: Annotated[Optional[int], Flag("dla_sram", "KIB", "The DLA's SRAM", _sram)] = None
-    cuda_graph: Annotated[
-        bool, Flag("cuda_graphs", None, "Launch GPU stages as CUDA graphs", _switch)
-    ] = True
+    precision: Precision
+    streams: Annotated[int, msgspec.Meta(ge=1, le=limits.STREAMS)] = DEFAULT_STREAMS
+    aux_streams: Optional[int] = None
+    dla_sram: Optional[int] = None  # KiB
+    cuda_graph: bool = True
 
     def options(self) -> dict[str, Any]:
         return {field: getattr(self, field) for field in StageOptions.__struct_fields__}
-
-
-@lru_cache(maxsize=None)
-def stage_flags() -> dict[str, Flag]:
-    """Return the flag of each field of `StageOptions`."""
-    hints = get_type_hints(StageOptions, include_extras=True)
-    return {field: get_args(hints[field])[-1] for field in StageOptions.__struct_fields__}
 
 
 class Assignment(StageOptions, frozen=True):  # type: ignore[misc]
@@ -172,39 +125,10 @@ def default_buffers(stages: Iterable[Assignment]) -> int:
     return min(sum(weighted) + 2, limits.BUFFERS)
 
 
-def read_mapping(
-    split: Split | Mapping, target: Target, given: dict[str, Any], *, int8: bool = False
-) -> Mapping:
-    """Lay the options that are `given`, by their keywords, over a split's stages, and check all.
-
-    With `int8`, that is the precision of a stage that is given none.
-    """
-    own = [stage.options() for stage in split.stages] if isinstance(split, Mapping) else None
-    split = split.split if isinstance(split, Mapping) else split
-    stages = own or [{"precision": "int8"} if int8 else {} for _ in split.devices]
-    for field, flag in stage_flags().items():
-        for options, value in zip(stages, _per_stage(flag, given.get(flag.keyword), len(stages))):
-            value = options.get(field) if value in (None, "") else value
-            if value is not None:
-                options[field] = flag.read(flag.name, value)
+def assign(split: Split, target: Target, stages: Sequence[dict[str, Any]]) -> Mapping:
+    """Give a split its cores, and each stage these of `StageOptions`. Refuse what cannot run."""
     devices = _assign_cores(split.devices, target)
     return Mapping(tuple(map(partial(_assignment, target), devices, stages)), split.cuts)
-
-
-def stage_values(value: Any) -> Sequence[Any]:
-    """Return the values of an option of the stages, which is a list or joined by colons."""
-    if value is None or isinstance(value, (list, tuple)):
-        return value or [None]
-    return [part.strip() for part in str(value).split(":")]
-
-
-def _per_stage(flag: Flag, value: Any, count: int) -> list[Any]:
-    if len(values := stage_values(value)) not in (1, count):
-        raise InputError(
-            f"{flag.name} gives {len(values)} values, but the split has {count} stage(s).",
-            "Give one value, or one for each stage joined by ':'.",
-        )
-    return [*values] * (count // len(values))
 
 
 def _assignment(target: Target, devices: tuple[str, ...], options: dict[str, Any]) -> Assignment:

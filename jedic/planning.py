@@ -2,35 +2,42 @@
 
 from __future__ import annotations
 
+import logging
 import math
-import tempfile
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
-from typing import Any, Iterator, NamedTuple, Sequence
+from typing import Any, NamedTuple, Sequence
 
 import numpy as np
 
 from jedic.arrays import Array
 from jedic.bundle.manifest import Manifest
 from jedic.bundle.reader import Bundle
-from jedic.compiler.compilation import Compilation
-from jedic.compiler.driver import compile, source_graph
-from jedic.compiler.options import AUTO, Options
-from jedic.compiler.passes import DRY_RUN
-from jedic.compiler.planning import embedded_ms, search_space
+from jedic.compiler.compilation import Extent
+from jedic.compiler.decisions import decide, planner_for
+from jedic.compiler.driver import (
+    choose_target,
+    compile_with,
+    dry_run,
+    logging_only_errors,
+    reusable,
+)
+from jedic.compiler.recipe_files import read_options
 from jedic.errors import InputError, JedicError
 from jedic.files import StrPath
 from jedic.ir import Graph
-from jedic.mapping import Mapping
+from jedic.mapping import Mapping, default_buffers
 from jedic.models import model_name
-from jedic.passes.outline import batch_size
+from jedic.options import AUTO, OF_ONE_MODEL, Options, keywords_of
+from jedic.passes.int8.fp16_fallback import OverBudget
+from jedic.progress import Overall
 from jedic.search.costs import DEVICES, CostModel
 from jedic.search.sharing import Offers, offers, share
+from jedic.search.space import has_int8, in_any_precision
 from jedic.targets import TARGETS, Target
 from jedic.wording import counted
 
-_OF_ONE_MODEL = ("split", "weights", "names", "pin", "layer_precision", "max_latency", "profile")
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -71,7 +78,8 @@ class Plan:
 
 class _Network(NamedTuple):
     source: StrPath | Graph
-    graph: Graph
+    options: Options  # with its batch
+    alone: Mapping  # as `compile` chooses it
     offers: Offers
 
 
@@ -87,18 +95,34 @@ def plan(
     Without `rates` all get the same, as high as can be. With `output` they are compiled into it.
     """
     options = _options(models, of_compile)
-    wanted = _rates(rates, len(models))
-    target = options.choose_target()
+    wanted, whole = _rates(rates, len(models)), Overall(options.progress)
+    target = choose_target(options)
     target = TARGETS["orin"] if options.target is None and not target.jetson else target
     options, model = replace(options, target=str(target)), CostModel(target)
-    networks = [_network(each, target, options, model) for each in models]
-    dla = options.choose_dla(target)
+    shares = (1 / left for left in range(2 * len(models), 0, -1))
+    networks = [
+        _network(each, target, replace(options, progress=whole.part(next(shares))))
+        for each in models
+    ]
+    dla = options.dla(target)
     rows = share([x.offers for x in networks], wanted, model, dla.loadables_per_core if dla else 0)
     assert rows is not None  # the GPU takes any network
-    mappings = [network.offers.mappings[row] for network, row in zip(networks, rows)]
+    chosen = [network.offers.mappings[row] for network, row in zip(networks, rows)]
+    chosen = [networks[0].alone] if len(networks) == 1 else chosen
 
     places = [None] * len(models) if output is None else _bundle_paths(models, Path(output))
-    manifests, bundles = zip(*map(partial(_make, options), networks, mappings, places))
+    mappings, manifests, bundles = zip(
+        *(
+            _make(
+                x.source,
+                target,
+                replace(x.options, progress=whole.part(next(shares))),
+                mapping,
+                place,
+            )
+            for x, mapping, place in zip(networks, chosen, places)
+        )
+    )
     loads = sum(rate * _loads(manifest) for rate, manifest in zip(wanted, manifests))
     headroom = 1e3 / float(model.period(np.asarray(loads)))
     planned = [
@@ -128,13 +152,12 @@ def plan(
 def _options(models: Sequence[StrPath | Graph], of_compile: dict[str, Any]) -> Options:
     if isinstance(models, (str, Path, Graph)) or not models:
         raise InputError("plan takes a list of models.", "Give one or more.")
-    for name in (name for name in _OF_ONE_MODEL if of_compile.get(name)):
+    for name in (name for name in OF_ONE_MODEL if of_compile.get(name)):
         raise InputError(
             f"{name} belongs to one model, and plan takes several.",
             "Give plan a loaded graph, or compile that model by itself with the planned split.",
         )
-    listed = {k: list(v) if isinstance(v, Iterator) else v for k, v in of_compile.items()}
-    return Options.of({**listed, "split": AUTO})
+    return reusable(read_options({**of_compile, "split": AUTO}))
 
 
 def _rates(rates: Sequence[float], count: int) -> list[float]:
@@ -148,17 +171,14 @@ def _rates(rates: Sequence[float], count: int) -> list[float]:
     return [*map(float, rates or [1])] * (count // (len(rates) or 1))
 
 
-def _network(
-    source: StrPath | Graph, target: Target, options: Options, model: CostModel
-) -> _Network:
-    needs_images = options.any_precision and options.calibration is not None
-    graph = source_graph(source, options, shapes_only=not needs_images)
-    graph.prune()
-    with tempfile.TemporaryDirectory(prefix="jedic-") as scratch:
-        c = Compilation(graph, target, options, scratch=Path(scratch) if needs_images else None)
-        space = search_space(c)
-    extra = embedded_ms(c, space.graph, space.chain.precision, model)
-    return _Network(source, graph, offers(space, model, batch_size(graph, options.batch), extra))
+def _network(source: StrPath | Graph, target: Target, options: Options) -> _Network:
+    """Choosing for the network alone also shows what INT8 costs it, and whether that pays."""
+    with logging_only_errors(), dry_run(source, target, options) as c:
+        planner = planner_for(c.run(Extent.SOURCE))
+        alone, space = decide(c, planner), planner.space
+        space.orders = [x for x in space.orders if has_int8(alone.order) or not has_int8(x)]
+        found = offers(space, planner.model, c.outline.manifest.batch, planner.embedded_ms)
+    return _Network(source, replace(options, batch=c.recipe.batch), alone.mapping, found)
 
 
 def _bundle_paths(models: Sequence[StrPath | Graph], folder: Path) -> list[Path]:
@@ -168,16 +188,31 @@ def _bundle_paths(models: Sequence[StrPath | Graph], folder: Path) -> list[Path]
 
 
 def _make(
-    options: Options, network: _Network, mapping: Mapping, path: Path | None
-) -> tuple[Manifest, Bundle | None]:
+    source: StrPath | Graph, target: Target, options: Options, mapping: Mapping, path: Path | None
+) -> tuple[Mapping, Manifest, Bundle | None]:
     """Compile a network, or without a path go through the motions, so as to price the outcome."""
-    options = replace(options, split=mapping)
-    if path is not None:
-        bundle = compile(network.source, **{**vars(options), "output": path})
-        return bundle.manifest, bundle
-    c = Compilation(network.graph, options.choose_target(), replace(options, verify=False))
-    c.run(DRY_RUN)
-    return c.needs(c.manifest, "describe"), None
+    buffers = options.buffers or default_buffers(mapping.stages)
+    given = replace(options, **keywords_of(mapping), buffers=buffers, output=path)
+    try:
+        if path is not None:
+            bundle = compile_with(source, given)
+            return mapping, bundle.manifest, bundle
+        with dry_run(source, target, given) as c:
+            return mapping, c.needs(c.run(Extent.STAGES).manifest, "describe"), None
+    except OverBudget:
+        if not options.any_precision:
+            raise
+    _log.info(
+        "INT8 loses more accuracy than --max-loss allows, so %s is in float.", model_name(source)
+    )
+    in_float = Mapping(next(in_any_precision(mapping.stages)), mapping.cuts)
+    return _make(
+        source,
+        target,
+        replace(options, calibration=None, validation=None, annotations=None, max_loss=None),
+        in_float,
+        path,
+    )
 
 
 def _loads(manifest: Manifest) -> Array:

@@ -10,8 +10,8 @@ import typer.main
 
 from jedic import Compilation
 from jedic.cli import app
-from jedic.compiler.options import Options
 from jedic.ir import Builder, Layer
+from jedic.options import Options
 
 PUBLIC = ("jedic", "jedic.apps", "jedic.backends", "jedic.jedi", "jedic.passes")
 RELEASED = Path(__file__).with_name("public_surface.txt")

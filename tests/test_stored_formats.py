@@ -10,9 +10,9 @@ import pytest
 import jedic
 from jedic.apps.tasks.registry import open_application
 from jedic.bundle.manifest import checksum
-from jedic.compiler.options import Options
 from jedic.mapping import Split
 from jedic.migrations import earlier_digest
+from jedic.options import Options
 from jedic.search.profiles import read_studies, write_studies
 from jedic.tuning import session
 from tests.apps.making import result, specs

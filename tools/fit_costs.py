@@ -17,10 +17,11 @@ from typing import Collection, Iterable, NamedTuple, Sequence
 
 import numpy as np
 
-from jedic.compiler.compilation import Compilation
-from jedic.compiler.options import Options
-from jedic.compiler.planning import search_space
+from jedic.compiler.compilation import Extent
+from jedic.compiler.decisions import planner_for
+from jedic.compiler.driver import dry_run
 from jedic.models import load_model
+from jedic.options import Options
 from jedic.search.costs import CostModel
 from jedic.search.cuts import Search
 from jedic.search.rates import Constants
@@ -162,10 +163,11 @@ def spreads(predictions: Iterable[Prediction]) -> dict[str, tuple[float, float]]
 def jedi_estimates(name: str) -> tuple[float, float]:
     """Return the images/s on the GPU alone, and with the best split that uses the DLA."""
     graph = load_model(f"zoo:{name}-relu", None, (1, 3, 416, 416), None, None, shapes_only=True)
-    space = search_space(Compilation(graph, TARGETS["xavier"], Options()))
-    search = Search(space.chain, CostModel(TARGETS["xavier"]), space.ring)
+    with dry_run(graph, TARGETS["xavier"], Options(verify=False)) as c:
+        space = planner_for(c.run(Extent.SOURCE)).space
+    search = Search(space.chain, CostModel(TARGETS["xavier"]), space.in_flight)
     alone, split = (search.ranked(part, 1)[0] for part in (space.orders[:1], space.orders[1:]))
-    return 1e3 / alone.pace.interval, 1e3 / split.pace.interval
+    return 1e3 / alone.throughput.interval, 1e3 / split.throughput.interval
 
 
 def _print_errors(predictions: Sequence[Prediction]) -> None:

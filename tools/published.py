@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any, Callable, Dict, NamedTuple, Sequence
 
 from jedic import Graph
-from jedic.compiler.compilation import Compilation
-from jedic.compiler.options import Options
-from jedic.compiler.passes import DRY_RUN
+from jedic.compiler.compilation import Extent
+from jedic.compiler.driver import dry_run
 from jedic.ir.nodes import elements
 from jedic.models import load_model
-from jedic.search.costs import CostModel, Edges, Ring
+from jedic.options import Options
+from jedic.search.costs import CostModel, Edges, InFlight
 from jedic.search.estimate import Workload
 from jedic.search.rates import Constants
 from jedic.search.work import float_layers
@@ -148,12 +148,13 @@ def _network_question(
     if "native I/O" in what or source is networks.yolov5s:  # no reformats on the GPU
         work.edges = [edges._replace(tensors=0, elements=0) for edges in work.edges]
     if overlapped or device == "2 x dla":
-        return lambda c: work.estimate(model(c), Ring()).period / (row.get("batch") or 1)
+        return lambda c: work.estimate(model(c), InFlight()).period / (row.get("batch") or 1)
     # A transfer reads and writes four bytes for each element, twice as many as a reformat.
     copied = sum(map(elements, [*graph.inputs, *graph.outputs])) if "host transfers" in what else 0
     transfers = Edges(0, 2 * copied, 0)
     return lambda c: (
-        sum(work.estimate(model(c), Ring()).stage_ms) + model(c).hand_over_ms("dla", transfers)[1]
+        sum(work.estimate(model(c), InFlight()).stage_ms)
+        + model(c).hand_over_ms("dla", transfers)[1]
     )
 
 
@@ -213,7 +214,7 @@ def _workload(
     options = Options(
         split=split, precision=precision, streams=streams, strict=strict, verify=False
     )
-    compilation = Compilation(_graph(source, shape).copy(), TARGETS[board], options)
-    compilation.run(DRY_RUN)
-    in_fp16 = float_layers(compilation.simplified or compilation.graph) if fp16_heads else set()
+    with dry_run(_graph(source, shape), TARGETS[board], options) as compilation:
+        compilation.run(Extent.STAGES)
+    in_fp16 = float_layers(compilation.baseline.network) if fp16_heads else set()
     return Workload(compilation.stages, in_fp16)

@@ -12,13 +12,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from jedic.bundle.manifest import Manifest, encode
+from jedic.bundle.manifest import RECIPE, Manifest, encode
 from jedic.bundle.reader import MANIFEST, Bundle
 from jedic.errors import InputError
 from jedic.files import StrPath, cannot_write, hidden_sibling, link_or_copy, locked, sha256
 from jedic.overwriting import foreign
 
-_OWN_FOLDERS = ("stages", "plans", "checks")  # every file of a bundle but its manifest
+_OWN_FOLDERS = ("stages", "plans", "checks")  # every file of a bundle but its manifest and recipe
 _OWN_NAME = re.compile(r"[0-9]+\.[\w.]+|calibration\.cache|self_test\.npz")
 _SWAPPED = "jedic-swap"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -27,8 +27,8 @@ _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 class Draft:
     """A bundle being written. Leaving the `with` block without `commit` discards it.
 
-    Files go under `stages/`, `plans/` or `checks/`. One that was kept from the previous bundle
-    is a hard link: replace it, and never write into it.
+    Files other than the recipe go under `stages/`, `plans/` or `checks/`. One that was kept from
+    the previous bundle is a hard link: replace it, and never write into it.
     """
 
     def __init__(self, path: StrPath) -> None:
@@ -72,7 +72,9 @@ class Draft:
         with ThreadPoolExecutor(4) as pool:
             flushed, hashes = pool.map(_flush, paths), pool.map(sha256, paths)
             names = [path.relative_to(self.folder).as_posix() for path in paths]
-            manifest.files = dict(zip(names, hashes))
+            # A recipe that is carried over keeps its first hash, so that an edit still shows.
+            carried = {x: manifest.files[x] for x in {RECIPE} & manifest.files.keys() & {*names}}
+            manifest.files = {**dict(zip(names, hashes)), **carried}
             list(flushed)
         (self.folder / MANIFEST).write_bytes(encode(manifest))
         _flush(self.folder / MANIFEST)
@@ -150,6 +152,7 @@ def _own_files(bundle: Path) -> set[str]:
         paths = (path for folder in _OWN_FOLDERS for path in (bundle / folder).glob("*"))
         return {
             MANIFEST,
+            RECIPE,
             *(f"{x.parent.name}/{x.name}" for x in paths if _OWN_NAME.fullmatch(x.name)),
         }
 

@@ -15,10 +15,11 @@ from typing_extensions import Annotated
 
 from jedic import __version__, limits
 from jedic.bundle.plans import Plan
-from jedic.bundle.report import Report
+from jedic.bundle.report import Provenance, Report
 from jedic.mapping import Assignment, StageOptions
 
 FORMAT = 1
+RECIPE = "recipe.yaml"
 
 Device = Literal["gpu", "cpu", "dla0", "dla1"]
 ElementType = Literal[
@@ -107,6 +108,8 @@ class Manifest(msgspec.Struct, kw_only=True):
     calibration_cache: Optional[str] = None  # every INT8 range, in TensorRT's format
     self_test: Optional[SelfTest] = None
     report: Report = msgspec.field(default_factory=Report)
+    provenance: Optional[Provenance] = None
+    profile: Optional[Dict[str, Any]] = None  # what --profile measured, to price changed stages
     files: Dict[str, str] = {}  # SHA-256 by path
 
     def __post_init__(self) -> None:

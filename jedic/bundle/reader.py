@@ -13,7 +13,7 @@ import msgspec
 
 from jedic import migrations
 from jedic.arrays import Array
-from jedic.bundle.manifest import FORMAT, Manifest, checksum
+from jedic.bundle.manifest import FORMAT, RECIPE, Manifest, checksum
 from jedic.errors import InputError, JedicError, suggest
 from jedic.files import StrPath, inside, locked, sha256
 
@@ -54,9 +54,22 @@ class Bundle:
         return f"Bundle({str(self.path)!r})"
 
     def check(self) -> None:
-        """Raise InputError if any file is missing or differs from its recorded hash."""
+        """Raise InputError if any file is missing or differs from its recorded hash.
+
+        The recipe is there to be edited, and nothing that runs depends on it.
+        """
         with self.held(), ThreadPoolExecutor(4) as pool:
-            list(pool.map(self._check_file, self.manifest.files))
+            list(pool.map(self._check_file, (x for x in self.manifest.files if x != RECIPE)))
+
+    @property
+    def files(self) -> list[str]:
+        """The names of its files, but for the manifest, and a recipe that was moved away."""
+        return [x for x in self.manifest.files if x != RECIPE or (self.path / x).is_file()]
+
+    @property
+    def has_edited_recipe(self) -> bool:
+        path, recorded = self.path / RECIPE, self.manifest.files.get(RECIPE)
+        return recorded is not None and path.is_file() and sha256(path) != recorded
 
     def self_test(self) -> dict[str, Array] | None:
         """Return the tensors of the stored reference run, or None if there is none."""

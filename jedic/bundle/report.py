@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Dict, List, Optional, Tuple
+from typing import Any, Dict, List, Optional, Tuple
 
 import msgspec
 
@@ -17,7 +17,7 @@ class Move(msgspec.Struct, kw_only=True):
     reason: str
 
 
-class Lift(msgspec.Struct, kw_only=True):
+class Widening(msgspec.Struct, kw_only=True):
     """Layers that run in a wider type than their stage's."""
 
     layers: List[int]
@@ -42,6 +42,19 @@ class Accuracy(msgspec.Struct, kw_only=True):
     held_out: bool  # whether the samples were kept out of the calibration that was judged
     worst_layers: List[int] = []
     interval: Optional[Tuple[float, float]] = None  # that holds the loss, 19 times in 20
+    budget: Optional[float] = None  # the most loss that was allowed
+    steadier: Optional[Accuracy] = None  # a second measure, where this one had too few samples
+
+
+class LayerReport(msgspec.Struct, kw_only=True):
+    index: int
+    name: str
+    device: str = ""
+    precision: str = ""
+    estimated_ms: float = 0.0  # of a batch, without what it takes to launch its stage and hand over
+    sensitivity: Optional[float] = (
+        None  # the noise that INT8 there causes, over the heads' variance
+    )
 
 
 class Candidate(msgspec.Struct, kw_only=True):
@@ -53,7 +66,7 @@ class Candidate(msgspec.Struct, kw_only=True):
     latency_ms: float
     measured: bool = False
     precision: str = ""  # of each stage, joined by colons
-    loss: Optional[float] = None  # in the gate's measure; with --precision auto
+    loss: Optional[float] = None  # in the accuracy check's measure; with --precision auto
     role: str = ""  # in that trade: "chosen", "most accurate", "fastest" or "GPU alone"
 
 
@@ -66,7 +79,7 @@ class Report(msgspec.Struct, kw_only=True):
     compared_with: str = "the source model"  # what `error` is measured against, in words
     rewrites: List[Rewrite] = []
     moves: List[Move] = []
-    lifts: List[Lift] = []
+    lifts: List[Widening] = []
     calibration: Optional[str] = None  # where the INT8 ranges came from, in words
     accuracy: Optional[Accuracy] = None
     warnings: List[str] = []
@@ -81,3 +94,13 @@ class Report(msgspec.Struct, kw_only=True):
     bottleneck: Optional[str] = None
     advice: List[str] = []  # on what would be faster
     candidates: List[Candidate] = []
+    layers: List[LayerReport] = []
+
+
+class Provenance(msgspec.Struct, kw_only=True):
+    """What a bundle was made from. Files go by their names, without their folders."""
+
+    model_sha256: str
+    calibration_sha256: Optional[str]
+    options: Dict[str, Any]  # those that were given
+    versions: Dict[str, str]

@@ -6,9 +6,10 @@ from typing_extensions import Annotated
 from jedic.cli import options, output
 from jedic.cli.options import File, Text
 from jedic.errors import InputError
+from jedic.options import FLAGS, flag_of
 
 
-@options.taking(*options.OF_COMPILE)
+@options.taking(*FLAGS)
 def command(
     model: Annotated[Text, Argument(metavar="MODEL", help="x.onnx, x.cfg or zoo:NAME.")] = None,
     config: Annotated[
@@ -24,10 +25,10 @@ def command(
         raise InputError("give either a MODEL or -c JEDI.cfg.", "See: jedic compile --help")
     if config is not None and given:
         raise InputError(
-            f"{options.flag(next(iter(given)))} does not go with -c.",
+            f"{flag_of(next(iter(given)))} does not go with -c.",
             "Put the setting in the JEDI file.",
         )
-    with output.progress() as progress:
+    with output.steps() as progress:
         if config is not None:
             from jedic.jedi import compile_config
 

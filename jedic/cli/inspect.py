@@ -6,12 +6,10 @@ from typing_extensions import Annotated
 
 from jedic.cli import options, output
 from jedic.errors import InputError
+from jedic.options import flag_of
 
 
-@options.taking(
-    "target", "split", *options.OF_STAGES, "weights", "input_shape", "batch", "classes", "pin",
-    "exact", "max_latency", "profile", "app", "app_options", "embed", "frame_size", "top_k",
-)  # fmt: skip
+@options.taking(*options.all_but("output", "timing_cache", "dump_passes"))
 def command(
     subject: Annotated[
         str, Argument(metavar="MODEL|BUNDLE", help="x.onnx, x.cfg, zoo:NAME or x.jedic.")
@@ -26,21 +24,23 @@ def command(
     if Path(subject).is_dir() or subject.rstrip("/").endswith(".jedic"):
         if given:
             raise InputError(
-                f"{options.flag(next(iter(given)))} is for a model; {subject} is a bundle.",
+                f"{flag_of(next(iter(given)))} is for a model; {subject} is a bundle.",
                 "Leave it out, or inspect the model.",
             )
         _inspect_bundle(Path(subject), as_json, html)
         return
 
-    from jedic.compiler.options import Options
+    from jedic.compiler.recipe_files import read_options
     from jedic.models import model_files
     from jedic.overwriting import refuse_overwriting
     from jedic.report.html import write_page
     from jedic.report.inspection import inspect_model
     from jedic.report.models import model_json, model_text
 
-    refuse_overwriting(html, [*model_files(subject, given.get("weights")), given.get("profile")])
-    inspection = inspect_model(subject, Options(**given))
+    files = (value for value in given.values() if isinstance(value, Path))
+    refuse_overwriting(html, [*model_files(subject, given.get("weights")), *files])
+    with output.steps(lines="calibration" in given) as progress:
+        inspection = inspect_model(subject, read_options({**given, "progress": progress}))
     if html is not None:
         write_page(inspection, html)
     if as_json:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import logging
+import math
 import os
 import re
 import sys
@@ -76,6 +77,31 @@ def progress() -> Iterator[Callable[[str, int, int | None], None]]:
             if task not in tasks:
                 tasks[task] = bars.add_task(_plain(task), total=total)
             bars.update(tasks[task], completed=done, total=total, visible=done != total)
+
+        yield report
+
+
+@contextmanager
+def steps(*, lines: bool = True) -> Iterator[Callable[[str, int, int | None], None]]:
+    """Like `progress`, with one bar and the time left. Off a terminal, steps become `lines`."""
+    from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+    columns = (
+        BarColumn(),
+        TimeRemainingColumn(),
+        TextColumn("left: {task.description}", markup=False),
+    )
+    is_terminal, shown = sys.stderr.isatty(), [""]
+    # Steps differ in pace, so the time left goes by the whole run so far.
+    settings = {"transient": True, "disable": not is_terminal, "speed_estimate_period": math.inf}
+    with Progress(*columns, console=_console(sys.stderr), **settings) as bars:  # type: ignore[arg-type]
+        bar = bars.add_task("", total=None)
+
+        def report(task: str, done: int, total: int | None) -> None:
+            bars.update(bar, description=_plain(task), completed=done, total=total)
+            if lines and not is_terminal and task != shown[-1]:
+                _write(sys.stderr, f"{task}...")
+                shown.append(task)
 
         yield report
 

@@ -6,12 +6,10 @@ from typing_extensions import Annotated
 
 from jedic.cli import options
 from jedic.cli import output as terminal
+from jedic.options import OF_ONE_MODEL
 
 
-@options.taking(
-    "target", "precision", "calibration", "validation", "max_loss", "batch", "exact",
-    "max_loadables", "embed", "frame_size", "streams", "verify",
-)  # fmt: skip
+@options.taking(*options.all_but("output", *OF_ONE_MODEL))
 def command(
     models: Annotated[List[str], Argument(metavar="MODEL...", help="x.onnx, x.cfg or zoo:NAME.")],
     rates: Annotated[
@@ -30,7 +28,7 @@ def command(
     from jedic.planning import plan
     from jedic.report.plans import plan_json, plan_text
 
-    with terminal.progress() as progress:
+    with terminal.steps(lines=output is not None or "calibration" in given) as progress:
         found = plan(models, rates or (), output=output, progress=progress, **given)
     if as_json:
         terminal.print_json(plan_json(found))

@@ -9,8 +9,9 @@ from typer import Argument, Option
 from typing_extensions import Annotated
 
 from jedic.cli import output
-from jedic.cli.options import BackendOption, PluginOption, flag
+from jedic.cli.options import BackendOption, PluginOption
 from jedic.errors import InputError
+from jedic.options import flag_of
 
 _APPS = (
     "yolo, yolo-heads, yolov5, yolov8, yolox, end2end, deepstream-yolo, darknet-onnx, detr, "
@@ -179,5 +180,5 @@ def _print(lines: Iterable[str]) -> None:
 
 def _refuse(parameters: Set[str], reason: str) -> None:
     for name in sorted(parameters):
-        word = "a bundle" if name in ("bundle", "inputs") else flag(name)
+        word = "a bundle" if name in ("bundle", "inputs") else flag_of(name)
         raise InputError(f"{word} {reason}.", "See: jedic run --help")

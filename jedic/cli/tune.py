@@ -6,9 +6,10 @@ from typing_extensions import Annotated
 
 from jedic.cli import options, output
 from jedic.cli.bench import Inputs
+from jedic.options import FLAGS
 
 
-@options.taking(*options.OF_COMPILE)
+@options.taking(*FLAGS)
 def command(
     model: options.Model,
     inputs: Inputs = None,
@@ -26,7 +27,7 @@ def command(
     from jedic.report.bundles import bundle_text
     from jedic.tuning import tune
 
-    with output.progress() as progress:
+    with output.steps() as progress:
         tuned = tune(
             model,
             inputs or (),

@@ -2,41 +2,76 @@
 
 from __future__ import annotations
 
-import copy
 from dataclasses import replace
-from functools import cached_property
+from enum import IntEnum
+from functools import cached_property, wraps
 from pathlib import Path
-from typing import Any, Callable, Iterable, TypeVar
+from typing import TYPE_CHECKING, Callable, Iterable, TypeVar
 
 from jedic.arrays import Array
 from jedic.bundle.draft import Draft
 from jedic.bundle.manifest import Manifest
 from jedic.bundle.report import Report
-from jedic.compiler.options import Options
+from jedic.compiler.baseline import Baseline
 from jedic.errors import InputError, JedicError
 from jedic.ir import Graph
 from jedic.ir.wire import refuse_foreign_model
-from jedic.mapping import Assignment, Split
+from jedic.mapping import Assignment
+from jedic.options import OF_STAGES, Options, Recipe
 from jedic.passes.embed.driver import check_embeddable
-from jedic.passes.int8.cache import Table
-from jedic.passes.int8.driver import CalibrationData
-from jedic.passes.int8.survey import Survey
+from jedic.passes.int8.cache import RangeTable
+from jedic.passes.int8.calibration_data import CalibrationData
+from jedic.passes.int8.quantizer import Fallback, Quantizer
+from jedic.passes.int8.samples import Workbench
 from jedic.passes.outline import Outline, outline, sample_frame
 from jedic.passes.partition.placement import place_new_nodes
 from jedic.passes.partition.stages import StageGraph
-from jedic.search.cuts import Found
-from jedic.search.planner import Planner
 from jedic.targets import Target
+
+if TYPE_CHECKING:
+    from jedic.compiler.verification import Reference
 
 Pass = Callable[["Compilation"], None]
 
 T = TypeVar("T")
 
 
-class Compilation:
-    """One model on its way to a bundle. A pass edits it in place, and leaves its graphs sound.
+class Extent(IntEnum):
+    """How far a compilation goes. A run that needs less stops at the first pass beyond it."""
 
-    `graph`, `target`, `mapping`, `options`, `report` and `stages` are public.
+    SOURCE = 0
+    NETWORK = 1  # simplified, and not yet rewritten for any device
+    DEVICES = 2
+    INT8 = 3
+    STAGES = 4
+    FILES = 5
+
+
+class _Beyond(Exception):
+    """A pass has been reached that the run does not extend to."""
+
+
+def built_in(extent: Extent) -> Callable[[Pass], Pass]:
+    """Declare a pass of ours, which keeps shapes and tags up to date itself. That is quicker."""
+
+    def declare(work: Pass) -> Pass:
+        @wraps(work)
+        def run(c: Compilation) -> None:
+            if extent > c.extent:
+                raise _Beyond
+            work(c)
+
+        run.keeps_shapes = True  # type: ignore[attr-defined]
+        return run
+
+    return declare
+
+
+class Compilation:
+    """One model on its way to a bundle. A pass edits it in place, and leaves its graph sound.
+
+    `graph`, `target`, `mapping`, `options`, `recipe`, `report` and `stages` are public. Without a
+    `draft` nothing is written, so no weights are reconstructed and nothing is verified.
     """
 
     def __init__(
@@ -44,72 +79,58 @@ class Compilation:
         graph: Graph,
         target: Target,
         options: Options,
+        recipe: Recipe,
+        passes: Iterable[Pass],
+        bench: Workbench,
         draft: Draft | None = None,
-        scratch: Path | None = None,
     ) -> None:
-        self.target, self.options, self.draft = target, options, draft
-        self.scratch = scratch  # for calibration samples; a dry run has none
-        self.mapping = options.choose_mapping(target)  # as asked for; fallback may add stages
-        self.is_split_given = isinstance(options.split, Split)
+        self.graph, self.target, self.options = graph, target, options
+        self.bench, self.draft, self.report = bench, draft, Report()
+        self.follow(recipe)
         # What passes leave for later ones:
-        self.expected: dict[str, Array] | None = None  # the source model's tensors for `sample`
-        self.probes: set[str] = set()  # those of them that are no outputs
-        self.calibration: CalibrationData | None = None
-        self.survey: Survey | None = None  # of what INT8 costs, for --precision auto
-        self.planner: Planner | None = None  # that chose the mapping
-        self.source_was_run = self.is_written = self.has_gone_back = False
-        self.users_passes: list[str] = []
-        self._running, self._next = "", 0
-        self._mark: tuple[int, Graph, Report] | None = None
-        self._start(graph, Report())
-
-    def _start(self, graph: Graph, report: Report) -> None:
-        """Set all that depends on the mapping."""
-        self.graph, self.report = graph, report
-        self.stages: list[StageGraph] = []
+        self.reference: Reference | None = None
         self.assignments: list[Assignment] = []  # of the stages that the nodes' tags name
-        self.imported = Table({})  # the ranges that a Q/DQ model brought
-        self.simplified: Graph | None = None  # as it was before the DLA's rewrites
-        self.unfitted: Graph | None = None  # as it was before INT8 changed its weights
-        self.network: Graph | None = None  # as it was before --embed
-        self.table: Table | None = None  # of all INT8 ranges
+        self.imported = RangeTable({})  # the ranges that a Q/DQ model brought
+        self.calibration: CalibrationData | None = None
+        self.reviewed: tuple[Quantizer, Fallback] | None = None
+        self.table: RangeTable | None = None  # of all INT8 ranges
+        self.stages: list[StageGraph] = []
         self.manifest: Manifest | None = None
+        self.source_was_run = self.is_embedded = self.is_written = False
+        self.users_passes: list[str] = []
+        self.extent, self._passes, self._done, self._running = Extent.FILES, list(passes), 0, ""
 
-    def trial(self, **changes: Any) -> Compilation:
-        """Return a compilation of a copy of the graph, in which to try other options out."""
-        options = replace(self.options, dump_passes=None, **changes)
-        return Compilation(self.graph.copy(), self.target, options, scratch=self.scratch)
+    def follow(self, recipe: Recipe, *, int8: bool = False) -> None:
+        self.recipe = recipe
+        with self.options.blame("split", *OF_STAGES):
+            self.mapping = recipe.mapping(self.target, int8=int8)  # fallback may add stages
 
-    def adopt(self, found: Found) -> None:
-        """Take the search's choice. If the graph has been placed for another, start again."""
-        if self.assignments and found.mapping != self.options.split:
-            self._go_back()
-        self.mapping = self.mapping if self.assignments else found.mapping
-        self.options = replace(self.options, split=found.mapping, buffers=int(found.pace.buffers))
-
-    def mark(self) -> None:
-        """Remember the state after this pass, to which `adopt` goes back."""
-        self._mark = self._next, self.graph.copy(), copy.deepcopy(self.report)
-
-    def _go_back(self) -> None:
-        """Undo the passes since the mark, so that they run again."""
-        assert self._mark is not None
-        self._next, graph, report = self._mark
-        compared_with, self.has_gone_back = self.report.compared_with, True
-        self._start(graph.copy(), copy.deepcopy(report))
-        self.report.compared_with = compared_with  # `expected` stays as it is
+    def rehearsal(self, recipe: Recipe) -> Compilation:
+        """Return a compilation of a copy of the graph, by the passes that are still to come."""
+        options, passes = replace(self.options, dump_passes=None), self._passes[self._done + 1 :]
+        other = Compilation(self.graph.copy(), self.target, options, recipe, passes, self.bench)
+        other.outline, other.calibration = self.outline, self.calibration
+        return other
 
     @cached_property
     def outline(self) -> Outline:
-        given = self.options
-        model = outline(self.graph, given.batch, given.app, given.app_options, given.names)
-        if given.embed:  # now, and not after minutes of calibration
-            check_embeddable(model, given.embedding)
+        recipe = self.recipe
+        with self.options.blame("app", "app_options", "names"):
+            model = outline(self.graph, recipe.batch, recipe.app, recipe.app_options, recipe.names)
+        if recipe.embed:  # now, and not after minutes of calibration
+            check_embeddable(model, recipe)
         return model
 
     @cached_property
     def sample(self) -> dict[str, Array]:
         return sample_frame(self.graph, *self.outline)
+
+    @cached_property
+    def baseline(self) -> Baseline:
+        """A pass that fits the graph to a device asks for this before it changes anything."""
+        precisions = {stage.precision for stage in self.assignments}
+        precisions |= {"int8", "fp16"} if self.options.any_precision else set()
+        return Baseline(self.graph, self.target, self.recipe, self.options.profile, precisions)
 
     @property
     def uses_int8(self) -> bool:
@@ -131,21 +152,23 @@ class Compilation:
         if state:
             raise self._out_of_order(f"must run before {later}")
 
-    def run(self, passes: Iterable[Pass]) -> None:
-        self._dump(0, "import")
-        listed, self._next = list(passes), 0
-        while self._next < len(listed):
-            each, number = listed[self._next], self._next + 1
-            self._next = number
+    def run(self, extent: Extent = Extent.FILES) -> Compilation:
+        """Run each pass once, in order, as far as `extent`. Another call goes on from there."""
+        self.extent = extent
+        self._dump("import" if not self._done else "")
+        for each in self._passes[self._done :]:
             if not callable(each):
                 raise InputError(f"{each!r} is no pass.", "Give functions of a jedic.Compilation.")
-            self._running = name = getattr(each, "__name__", type(each).__name__)
-            is_ours = getattr(each, "__module__", "").startswith(f"{__package__}.")
-            (self._run_ours if is_ours else self._run_users)(each)
-            self._dump(number, name)
+            self._running = getattr(each, "__name__", type(each).__name__)
+            try:
+                (self._run_ours if hasattr(each, "keeps_shapes") else self._run_users)(each)
+            except _Beyond:
+                break
+            self._done += 1
+            self._dump(self._running)
+        return self
 
     def _run_ours(self, run: Pass) -> None:
-        """Our passes keep shapes and tags up to date themselves, which is quicker."""
         run(self)
         try:
             for graph in self._graphs():
@@ -177,9 +200,9 @@ class Compilation:
     def _out_of_order(self, how: str) -> InputError:
         return InputError(f"pass {self._running} {how}.", "Keep to the order of jedic.PASSES.")
 
-    def _dump(self, number: int, name: str) -> None:
-        if (folder := self.options.dump_passes) is not None:
+    def _dump(self, name: str) -> None:
+        if name and (folder := self.options.dump_passes) is not None:
             for index, graph in enumerate(self._graphs()):
                 stage = f"-stage{index}" if self.stages else ""
-                refuse_foreign_model(path := Path(folder) / f"{number:02}-{name}{stage}.onnx")
+                refuse_foreign_model(path := Path(folder) / f"{self._done:02}-{name}{stage}.onnx")
                 graph.copy().save(path)

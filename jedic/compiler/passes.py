@@ -7,73 +7,84 @@ from functools import partial
 
 import msgspec
 
+from jedic.apps.tasks.registry import open_application
 from jedic.board.cpu import is_x86
-from jedic.compiler.compilation import Compilation, Pass
+from jedic.bundle.report import LayerReport
+from jedic.compiler.compilation import Compilation, Extent, Pass, built_in
+from jedic.compiler.decisions import record_choice, search
 from jedic.compiler.embedding import embed
-from jedic.compiler.hosting import record_host
-from jedic.compiler.planning import cost_model, record_choice, review, search
 from jedic.compiler.preparation import fit_to_dla, guard_fp16, honour_pins, pin, place, simplify
-from jedic.compiler.quantization import dequantize, quantize, read_calibration
+from jedic.compiler.quantization import dequantize, float_heads, quantize, read_calibration, review
 from jedic.compiler.stages import describe_stages, write_stage
 from jedic.compiler.verification import run_source, verify
 from jedic.passes.cpu import optimize_for_cpu
-from jedic.passes.embed.driver import add_ends
 from jedic.passes.int8.cache import write_table
 from jedic.passes.outline import tensor_spec
 from jedic.passes.partition.stages import boundary_types, split_stages
-from jedic.search.estimate import record_estimates
+from jedic.progress import Step
+from jedic.search.estimate import on_the_gpu, record_estimates
+from jedic.search.host import record_host
+from jedic.search.losses import by_layer
 
 CALIBRATION_CACHE = "stages/calibration.cache"
 
 
+@built_in(Extent.STAGES)
 def split(c: Compilation) -> None:
     """Cut the graph into `stages`."""
     c.stages = split_stages(c.graph, c.placed())
 
 
+@built_in(Extent.STAGES)
 def describe(c: Compilation) -> None:
     """Make the manifest, with the types between stages and the estimates."""
-    stages, options, simplified = (
-        c.needs(c.stages, "split"),
-        c.options,
-        c.simplified or c.network or c.graph,
-    )
+    stages, recipe, baseline, report = c.needs(c.stages, "split"), c.recipe, c.baseline, c.report
     c.precedes(c.is_written, "write")
     inputs, outputs = ([*map(tensor_spec, edge)] for edge in (c.graph.inputs, c.graph.outputs))
-    edges = [tensor.name for tensor in (*inputs, *outputs)]
-    c.manifest = msgspec.structs.replace(
+    edges, metadata = [t.name for t in (*inputs, *outputs)], c.outline.manifest.metadata
+    task = (c.graph.metadata if c.is_embedded else metadata)["application"]
+    c.manifest = manifest = msgspec.structs.replace(
         c.outline.manifest,
         target=str(c.target),
-        backend=options.backend,
-        workspace=options.workspace,
-        buffers=options.buffers,
+        backend=recipe.backend,
+        workspace=recipe.workspace,
+        buffers=recipe.buffers,
         inputs=inputs,
         outputs=outputs,
         stages=describe_stages(stages, [x.layer for x in c.mapping.cuts if x.layer is not None]),
         boundaries=boundary_types(stages, edges, all_have_ranges=c.table is None),
-        report=c.report,
+        metadata={**metadata, "application": task},
+        report=report,
+        profile=baseline.costs.stored(),
     )
-    model = cost_model(c, simplified, [stage.precision for stage in c.assignments])
-    if c.network is not None:
-        c.manifest.metadata = {
-            **c.manifest.metadata,
-            "application": c.graph.metadata["application"],
-        }
-        simplified = simplified.copy()
-        add_ends(simplified, c.outline, options.embedding)
-    record_estimates(c.manifest, stages, model, simplified)
-    record_host(c, c.manifest)
-    record_choice(c, c.manifest)
-    if (latency := c.report.estimated_latency_ms or 0) > options.ring.max_latency:
-        c.report.warnings.append(
+    layers = baseline.network.layers
+    report.layers = [
+        LayerReport(index=x.index, name=x.nodes[0].name if x.nodes else x.output.name)
+        for x in layers
+    ]
+    record_estimates(manifest, stages, baseline.costs, float_heads(c))
+    noise = {rules: by_layer(x, len(layers)) for rules, x in baseline.sensitivities.items()}
+    for layer in report.layers if noise else ():
+        own = noise.get("dla" if "dla" in layer.device else "gpu", next(iter(noise.values())))
+        layer.sensitivity = float(own[layer.index])
+    precision = max(manifest.stages, key=lambda stage: stage.macs).precision
+    if any(stage.on_dla for stage in c.assignments):
+        alone = on_the_gpu(baseline.with_ends(c.outline), precision, baseline.costs)
+        report.estimated_gpu_only_fps = alone.throughput.fps(manifest.batch)
+    record_host(open_application(task, inputs, outputs, app=recipe.app), manifest, c.target)
+    record_choice(c, precision)
+    if (latency := report.estimated_latency_ms or 0) > c.options.latency_limit:
+        report.warnings.append(
             f"the estimated latency, {latency:.3g} ms, is above --max-latency. "
             "Use fewer --buffers, or --split auto."
         )
 
 
+@built_in(Extent.FILES)
 def write(c: Compilation) -> None:
     """Save the stages, those for the CPU in the form that runs fastest there."""
     manifest, draft = c.needs(c.manifest, "describe"), c.needs(c.draft, "compile")
+    c.bench.progress.begin(Step.WRITE)
     if c.uses_int8:
         write_table(draft.file(CALIBRATION_CACHE), c.needs(c.table, "quantize"), c.target.tensorrt)
         manifest.calibration_cache = CALIBRATION_CACHE
@@ -96,16 +107,11 @@ PASSES: tuple[Pass, ...] = (
     honour_pins,
     guard_fp16,  # before the DLA's rules, which send FP32 to the GPU
     fit_to_dla,
-    review,  # before minutes of calibration
-    quantize,  # after the rewrites, whose tensors need ranges too
-    review,
+    review,  # after the rewrites, whose tensors are rounded too
+    quantize,
     embed,  # so late that the network is placed and quantized just as it is without
     split,
     describe,
     write,
     verify,
-)
-# All that decide the stages, and need neither images nor a bundle to write to.
-DRY_RUN = tuple(
-    p for p in PASSES if p not in (run_source, read_calibration, quantize, write, verify)
 )

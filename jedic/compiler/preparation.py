@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+from typing import Dict
+
 from jedic import passes
-from jedic.compiler.compilation import Compilation
+from jedic.apps.tasks.registry import BUILT_IN
+from jedic.compiler.compilation import Compilation, Extent, built_in
+from jedic.compiler.verification import allow_approximations
 from jedic.errors import InputError
+from jedic.ir.digests import content_digest
 from jedic.ir.nodes import PRECISION, STAGE
 from jedic.ir.work import macs
 from jedic.mapping import Mapping
 from jedic.passes.dla.fallback import PINNED
 from jedic.passes.dla.fitting import fit_stages, heads_for_the_gpu
 from jedic.passes.fp16.casts import widen_to_float32
-from jedic.passes.fp16.overflows import keep_in_fp32
+from jedic.passes.fp16.overflows import keep_in_fp32, largest_values, with_pixel_values
+from jedic.passes.int8.samples import identities
 from jedic.passes.partition import placement
 from jedic.passes.partition.cuts import equal_cuts, tag_stages
 from jedic.passes.partition.pins import pin_layers
@@ -21,20 +27,28 @@ from jedic.wording import layer_ranges
 _OVERFLOW_FRAMES, _OVERFLOW_MACS = 8, 1e11  # the most that the search for overflows runs
 
 
+@built_in(Extent.NETWORK)
 def place(c: Compilation) -> None:
     """Resolve the cuts, and tag each node with its stage."""
     c.precedes(c.stages, "split")
     cuts = c.mapping.cuts or equal_cuts(c.graph, len(c.mapping.stages))
     c.mapping = Mapping(c.mapping.stages, cuts)
-    c.report.split, c.report.cuts = str(c.mapping), tag_stages(c.graph, cuts)
+    with c.options.blame("split"):
+        c.report.split, c.report.cuts = str(c.mapping), tag_stages(c.graph, cuts)
     c.assignments = list(c.mapping.stages)
 
 
+@built_in(Extent.NETWORK)
 def pin(c: Compilation) -> None:
     """Tag the layers that --pin and --layer-precision name."""
-    pin_layers(c.graph, c.options.pin, c.options.layer_precision, c.placed(), c.target)
+    stages = c.placed()
+    with c.options.blame("pin"):
+        pin_layers(c.graph, c.recipe.pin, None, stages, c.target)
+    with c.options.blame("layer_precision"):
+        pin_layers(c.graph, None, c.recipe.layer_precision, stages, c.target)
 
 
+@built_in(Extent.NETWORK)
 def simplify(c: Compilation) -> None:
     c.precedes(c.stages, "split")
     if c.target.tensorrt is not None and c.target.tensorrt < (8, 6):
@@ -44,39 +58,60 @@ def simplify(c: Compilation) -> None:
         widen_to_float32(c.graph)  # opset 17 quantizes nothing else
 
 
+@built_in(Extent.NETWORK)
 def honour_pins(c: Compilation) -> None:
     """Give layers that are pinned to another device stages of their own."""
     c.assignments = placement.honour_pins(c.graph, c.placed())
 
 
+@built_in(Extent.NETWORK)
 def guard_fp16(c: Compilation) -> None:
     """Keep in FP32 what FP16 cannot hold, judged by real frames where there are any."""
     narrow = [stage.precision != "fp32" and not stage.on_cpu for stage in c.placed()]
     nodes = c.graph.find(where=lambda node: STAGE in node.attrs and PRECISION not in node.attrs)
     if not (nodes := [node for node in nodes if narrow[node.attrs[STAGE]]]):
         return
-    frames = [c.sample] if c.options.verify else []
-    if (data := c.calibration) and (real := data.samples or data.validation):
-        affordable = min(int(_OVERFLOW_MACS // (sum(map(macs, nodes)) or 1)), _OVERFLOW_FRAMES)
-        frames = [inputs for inputs, _ in data.reader.batches(real[: max(affordable, 1)])]
-    c.report.lifts += keep_in_fp32(c.graph, nodes, frames, c.options.libraries)
+    real = (c.calibration.samples or c.calibration.validation) if c.calibration else []
+    affordable = int(_OVERFLOW_MACS // (sum(map(macs, c.graph.nodes)) or 1))
+    real = real[: max(min(affordable, _OVERFLOW_FRAMES), 1)]
+
+    def analyse() -> dict[str, float]:
+        frames = (
+            [x for x, _ in c.calibration.reader.batches(real)]
+            if c.calibration and real
+            else [c.sample]
+        )
+        # Nothing says whether a model without an application takes pictures up to 1 or to 255.
+        if not c.outline.app.takes_images and all(frame.is_image for frame in real):
+            frames += with_pixel_values(frames[0])
+        return largest_values(c.graph, frames, c.bench.libraries)
+
+    largest = {}
+    if real or c.options.verify:
+        task = c.outline.manifest.metadata["application"]
+        key = "largest values", content_digest(c.graph), identities(real), task
+        keep = c.outline.manifest.application_name in BUILT_IN
+        largest = c.bench.cache.remember(key, Dict[str, float], analyse, keep=keep)
+    c.report.lifts += keep_in_fp32(c.graph, nodes, largest)
 
 
+@built_in(Extent.DEVICES)
 def fit_to_dla(c: Compilation) -> None:
     """Rewrite the DLA's stages, and move to the GPU what it still refuses."""
-    stages, dla = c.placed(), c.options.choose_dla(c.target)
+    stages, dla, _ = c.placed(), c.recipe.dla(c.target), c.baseline
     if dla is None or not any(stage.on_dla for stage in stages):
         return
-    c.precedes(c.table, "quantize")
-    heads = {} if c.options.strict else heads_for_the_gpu(c.graph, stages, dla)
-    fit = fit_stages(c.graph, stages, dla, exact=c.options.exact, on_gpu=heads)
-    if c.options.strict and (unasked := [move for move in fit.moves if move.reason != PINNED]):
+    c.precedes(c.reviewed, "review")
+    heads = {} if c.recipe.strict else heads_for_the_gpu(c.graph, stages, dla)
+    fit = fit_stages(c.graph, stages, dla, exact=c.recipe.exact, on_gpu=heads)
+    if c.recipe.strict and (unasked := [move for move in fit.moves if move.reason != PINNED]):
         raise InputError(
             "--strict forbids moving layers from the DLA to the GPU, and these would have to:",
             *(f"{layer_ranges(move.layers)}: {move.reason}" for move in unasked),
             "Cut before them, pin them with --pin LAYERS=gpu, or leave out --strict.",
         )
-    c.simplified, c.graph, c.assignments = c.graph, fit.graph, fit.assignments
+    allow_approximations(c, fit.rewrites)
+    c.graph, c.assignments = fit.graph, fit.assignments
     c.report.moves += fit.moves
     c.report.rewrites += fit.rewrites
     precisions = {stage.precision for stage in fit.assignments if stage.on_dla}

@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import logging
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Collection, Mapping, Sequence
+from typing import Callable, Collection, Iterator, Mapping, Sequence
 
 import numpy as np
-import onnx_graphsurgeon as gs
 
 from jedic.arrays import Array, is_uniform, partwise_error
 from jedic.bundle.draft import Draft
 from jedic.bundle.manifest import Manifest, SelfTest
-from jedic.compiler.compilation import Compilation
-from jedic.compiler.embedding import embedded_sample, verify_ends
+from jedic.bundle.report import Rewrite
+from jedic.compiler.compilation import Compilation, Extent, built_in
 from jedic.errors import InputError, JedicError, listed
-from jedic.ir import Graph, order
-from jedic.ir.evaluate import exactness, open_file, open_session
-from jedic.ir.nodes import shape_text, writes
+from jedic.ir import Graph
+from jedic.ir.evaluate import exactness, open_file
+from jedic.ir.nodes import shape_text
+from jedic.ir.observing import evaluate
 from jedic.ir.probes import find_probes, fragile_tensors
 from jedic.models.onnx.origin import run_origin
 from jedic.passes.dla.rewrites import repeat_approximations
+from jedic.progress import Step
 from jedic.runtime.batches import rows
 from jedic.runtime.host.sessions import Session
 
@@ -33,26 +36,38 @@ _APPROXIMATE = 2e-2  # beyond this, the user should know what the approximations
 _log = logging.getLogger(__name__)
 
 
+@dataclass
+class Reference:
+    """What the graph must compute. A pass that is meant to change that renews it."""
+
+    inputs: Tensors
+    expected: dict[str, Array]
+    compare: Callable[[Tensors], None]  # raises, or reports, how far these are from it
+    probes: set[str] = field(default_factory=set)  # those expected that are no outputs
+    approximated: Tensors | None = None  # the same, with the DLA's approximations
+
+
+@built_in(Extent.SOURCE)
 def run_source(c: Compilation) -> None:
     """Keep what the source model computes for a generated frame, for `verify` to compare with."""
     c.source_was_run = True
-    if not c.options.verify or not _expect_graph(c):
+    if not c.options.verify or c.draft is None or (reference := _expect_graph(c)) is None:
         return
     manifest, app = c.outline
-    outputs = {tensor.name: (c.expected or {})[tensor.name] for tensor in c.graph.outputs}
+    outputs = {tensor.name: reference.expected[tensor.name] for tensor in c.graph.outputs}
     if not manifest.seeded and (fault := app.find_fault(rows(manifest, outputs, 0, 1))):
         c.report.warnings.append(fault)
     if c.users_passes:
         c.report.compared_with = f"the model after your {listed(c.users_passes)}"
     elif c.graph.origin is not None:
-        _expect_file(c)
+        _expect_file(c, reference)
 
 
 def rerun_source(c: Compilation) -> None:
     """The stages are held to a dequantized model, so say how far that is from the given one."""
-    if (quantized := c.expected) is not None and _expect_graph(c):
-        outputs = {tensor.name: quantized[tensor.name] for tensor in c.graph.outputs}
-        error = max(_errors(c, c.expected or {}, outputs).values())
+    if (quantized := c.reference) is not None and (reference := _expect_graph(c)) is not None:
+        outputs = {tensor.name: quantized.expected[tensor.name] for tensor in c.graph.outputs}
+        error = max(_errors(c, reference.expected, outputs).values())
         c.report.compared_with = "the dequantized model"
         _log.info(
             "in float, the model is %.1f%% from its quantized self (relative L2, worst part).",
@@ -60,70 +75,87 @@ def rerun_source(c: Compilation) -> None:
         )
 
 
-def _expect_graph(c: Compilation) -> bool:
-    """Take the graph as it stands for the reference. Return whether it runs here."""
-    run = partial(_run, c, c.graph)
+def _expect_graph(c: Compilation) -> Reference | None:
+    """Take the graph as it stands for the reference, if it runs here."""
+    c.reference = None
     try:
-        outputs = run(c.graph.outputs)
-        probes = find_probes(c.graph, outputs, run)
+        outputs = _run(c, c.graph, [tensor.name for tensor in c.graph.outputs])
+        probes = find_probes(c.graph, outputs, lambda x: _run(c, c.graph, [t.name for t in x]))
     except JedicError as error:
-        c.expected = None
         c.report.warnings.append(
             "the stages were not verified, and there is no self-test, because the source "
             f"model does not run here. {error.message} If it has custom operators, give "
             "their library with --plugin."
         )
-        return False
-    c.expected, c.probes = {**outputs, **probes}, set(probes)
-    return True
+    else:
+        c.reference = Reference(c.sample, {**outputs, **probes}, partial(_compare, c), set(probes))
+    return c.reference
 
 
-def _expect_file(c: Compilation) -> None:
+def _expect_file(c: Compilation, reference: Reference) -> None:
     """Hold the imported graph to the user's file, whose values then become the reference."""
-    origin, imported = c.graph.origin, c.expected
+    origin, imported = c.graph.origin, reference.expected
     assert origin is not None
-    assert imported is not None
     try:
-        given = run_origin(c.graph, origin, c.sample, c.probes, c.options.libraries)
+        given = run_origin(c.graph, origin, c.sample, reference.probes, c.bench.libraries)
     except JedicError as error:
         c.report.compared_with = f"the imported graph, not the file ({error.message.rstrip('.')})"
         return
-    if origin.has_disputed_windows and not _agree(c, imported, given):
+    tolerance = exactness(c.graph.nodes).tolerance
+    if origin.has_disputed_windows and any(
+        x > tolerance for x in _errors(c, imported, given).values()
+    ):
         c.report.compared_with = (
             "the imported graph, not the file (this ONNX Runtime misreads the padding in it)"
         )
         return
-    _require_exact(c, imported, given, f"{origin.path.name}'s once it is imported")
+    _require_exact(c, f"{origin.path.name}'s once it is imported", given, imported)
     imported.update(given)
 
 
+def allow_approximations(c: Compilation, rewrites: Sequence[Rewrite]) -> None:
+    """An approximation must not excuse anything else: both sides of it are held to exactness."""
+    if c.reference is None or c.target.dla is None or all(x.max_error is None for x in rewrites):
+        return
+    graph, expected = c.graph.copy(), c.reference.expected
+    _require_exact(c, "the source model's", expected, _run(c, graph, expected))
+    repeat_approximations(graph, c.target.dla, {each.name: each.layers for each in rewrites})
+    c.reference.approximated = _run(c, graph, expected)
+
+
+def compare_graph(c: Compilation) -> None:
+    if c.reference is not None:
+        c.reference.compare(_run(c, c.graph, c.reference.expected))
+
+
+@contextmanager
+def changing_the_results(c: Compilation, whose: str) -> Iterator[None]:
+    """Hold the graph to the reference up to this block, and to the block's results after it."""
+    compare_graph(c)
+    yield
+    if (old := c.reference) is not None:
+        expected = _run(c, c.graph, old.expected)
+        c.reference = Reference(
+            old.inputs, expected, partial(_require_exact, c, whose, expected), old.probes
+        )
+
+
+@built_in(Extent.FILES)
 def verify(c: Compilation) -> None:
-    """Compare the stages, as they were written, with the source model. Record the self-test."""
+    """Compare the stages, as they were written, with the reference. Record the self-test."""
     c.needs(c.is_written, "write")
     if c.options.verify:
         c.needs(c.source_was_run, "run_source")
-    if c.expected is None or c.draft is None or c.manifest is None:
+    if c.reference is None or c.draft is None or c.manifest is None:
         return
-    inputs = c.sample if c.network is None else embedded_sample(c, c.manifest)
-    run = partial(run_stages, c.draft, c.manifest, inputs, c.options.libraries)
-    tensors = run(quantized=False, watched=() if c.network else c.expected)
+    c.bench.progress.begin(Step.VERIFY)
+    run = partial(run_stages, c.draft, c.manifest, c.reference.inputs, c.bench.libraries)
+    tensors = run(quantized=False, watched=c.reference.expected)
     _require_described_shapes(c.manifest, tensors)
-    if c.network is None:
-        _compare_network(c, c.graph, tensors, c.expected)
-    else:
-        _compare_network(c, c.network, _run_named(c, c.network, c.expected), c.expected)
-        verify_ends(c, c.manifest, tensors)
+    c.reference.compare(tensors)
     if any(stage.precision == "int8" for stage in c.manifest.stages):
         tensors = run(quantized=True)
     record_self_test(c.draft, c.manifest, tensors)
-
-
-def _compare_network(c: Compilation, network: Graph, found: Tensors, expected: Tensors) -> None:
-    if c.unfitted is None:
-        compare(c, found, expected)
-    else:  # fitted weights are the gate's to judge, so both sides of that step are held apart
-        compare(c, _run_named(c, c.unfitted, expected), expected)
-        _require_exact(c, found, _run_named(c, network, expected), "the calibrated model's")
 
 
 def _require_described_shapes(manifest: Manifest, tensors: Tensors) -> None:
@@ -162,8 +194,10 @@ def run_stages(
     return tensors
 
 
-def compare(c: Compilation, found: Tensors, expected: Tensors) -> None:
+def _compare(c: Compilation, found: Tensors) -> None:
     """Report the worst error. Raise unless rounding, ties and the approximations explain it."""
+    assert c.reference is not None
+    expected, approximated = c.reference.expected, c.reference.approximated
     errors = _errors(c, found, expected)
     if all(map(is_uniform, (expected[name] for name in errors))) and not any(errors.values()):
         c.report.warnings.append(
@@ -175,17 +209,11 @@ def compare(c: Compilation, found: Tensors, expected: Tensors) -> None:
     c.report.error = errors[worst] if np.isfinite(errors[worst]) else None
     if errors[worst] <= exactness(c.graph.nodes).tolerance:
         return
-    if c.simplified is None or all(each.max_error is None for each in c.report.rewrites):
-        _require_exact(c, found, expected, "the source model's")
+    if approximated is None:
+        _require_exact(c, "the source model's", expected, found)
         return
-    # An approximation must not excuse anything else: both sides of it are held to exactness.
-    graph = c.simplified.copy()
-    _require_exact(c, _run_named(c, graph, expected), expected, "the source model's")
-    assert c.target.dla is not None
-    repeat_approximations(graph, c.target.dla, {r.name: r.layers for r in c.report.rewrites})
-    approximated = _run_named(c, graph, expected)
-    _require_exact(c, found, approximated, "the source model's, beyond the approximations,")
-    if steady := errors.keys() - fragile_tensors(c.network or c.graph):  # sorted rows change places
+    _require_exact(c, "the source model's, beyond the approximations,", approximated, found)
+    if steady := errors.keys() - fragile_tensors(c.graph):  # sorted rows change places
         worst = max(sorted(steady), key=errors.__getitem__)
         c.report.error = errors[worst] if np.isfinite(errors[worst]) else None
     if errors[worst] > _APPROXIMATE:
@@ -201,21 +229,16 @@ def _errors(c: Compilation, found: Tensors, expected: Tensors) -> dict[str, floa
     return {
         name: partwise_error(found[name], value, noise) if name in found else np.inf
         for name, value in expected.items()
-        if name not in c.probes or (name in found and found[name].shape == value.shape)
+        if name not in _probes(c) or (name in found and found[name].shape == value.shape)
     }
 
 
-def _agree(c: Compilation, found: Tensors, expected: Tensors) -> bool:
-    tolerance = exactness(c.graph.nodes).tolerance
-    return all(error <= tolerance for error in _errors(c, found, expected).values())
-
-
-def _require_exact(c: Compilation, found: Tensors, expected: Tensors, whose: str) -> None:
+def _require_exact(c: Compilation, whose: str, expected: Tensors, found: Tensors) -> None:
     """Raise at a difference, unless a tie can have caused it."""
     errors, tolerance = _errors(c, found, expected), exactness(c.graph.nodes).tolerance
     if not (wrong := [name for name, error in errors.items() if error > tolerance]):
         return
-    fragile = fragile_tensors(c.network or c.graph) - c.probes
+    fragile = fragile_tensors(c.graph) - _probes(c)
     worst = max(wrong, key=lambda name: (name not in fragile, errors[name]))
     finding = _finding(c, worst, errors[worst], whose)
     if worst in fragile:
@@ -237,17 +260,15 @@ def _require_exact(c: Compilation, found: Tensors, expected: Tensors, whose: str
 
 def _finding(c: Compilation, name: str, error: float, whose: str) -> str:
     size = f"value by {error:.2%}" if np.isfinite(error) else "shape or in its infinities"
-    return f"{'tensor' if name in c.probes else 'output'} {name!r} departs from {whose} in {size}"
+    return f"{'tensor' if name in _probes(c) else 'output'} {name!r} departs from {whose} in {size}"
 
 
-def _run(c: Compilation, graph: Graph, tensors: Sequence[gs.Tensor]) -> dict[str, Array]:
-    nodes, plugins = order.needed(graph.nodes, tensors), c.options.libraries
-    return open_session(nodes, graph.inputs, tensors, graph.opsets, plugins=plugins).run(c.sample)
+def _probes(c: Compilation) -> set[str]:
+    return c.reference.probes if c.reference else set()
 
 
-def _run_named(c: Compilation, graph: Graph, names: Collection[str]) -> dict[str, Array]:
-    tensors = (*graph.inputs, *(tensor for node in graph.nodes for tensor in writes(node)))
-    return _run(c, graph, [tensor for tensor in tensors if tensor.name in names])
+def _run(c: Compilation, graph: Graph, names: Collection[str]) -> dict[str, Array]:
+    return evaluate(graph, set(names), c.sample, c.bench.libraries)
 
 
 def record_self_test(draft: Draft, manifest: Manifest, tensors: Tensors) -> None:

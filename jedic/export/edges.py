@@ -74,7 +74,7 @@ def _copy_without_scalars(bundle: Bundle, place: Path) -> Bundle:
     for stage in manifest.stages:
         stage.inputs, stage.outputs = _as_vectors(stage.inputs), _as_vectors(stage.outputs)
     with Draft(place) as draft:
-        for file in manifest.files:
+        for file in bundle.files:
             if file in graphs:
                 _save_without_scalars(bundle.path / file, draft.file(file))
             elif not file.startswith(graphs):  # their external data is written anew

@@ -153,7 +153,7 @@ def _copy_files(bundle: Bundle, model: _Model, folder: Path) -> None:
         return
     graph = (model.kind == "cpu" and model.stage.reference) or model.stage.onnx
     shutil.copyfile(bundle.path / graph, folder / "model.onnx")
-    for file in bundle.manifest.files:
+    for file in bundle.files:
         if file.startswith(f"{graph}."):  # external data, which the graph names
             shutil.copyfile(bundle.path / file, folder / Path(file).name)
 

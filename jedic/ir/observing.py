@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Collection, Iterator, Mapping, Sequence
+from typing import Collection, Iterator, Mapping, NamedTuple, Sequence
 
 import onnx_graphsurgeon as gs
 
@@ -11,9 +11,28 @@ from jedic.ir import order
 from jedic.ir.evaluate import open_session
 from jedic.ir.graph import Graph
 from jedic.ir.nodes import elements, is_static, reads, writes
-from jedic.runtime.host.sessions import Session
 
 _PIECE_ELEMENTS = 2**25
+
+
+class Piece(NamedTuple):
+    nodes: Sequence[gs.Node]
+    inputs: list[gs.Variable]
+    outputs: list[gs.Variable]
+    later: set[str]  # the tensors that the following pieces read
+
+
+def chained(parts: Sequence[Sequence[gs.Node]], wanted: Collection[str]) -> list[Piece]:
+    """Give runs of nodes the edges with which, one after another, they compute what is wanted."""
+    pieces: list[Piece] = []
+    later: set[str] = set()
+    for nodes in reversed(parts):
+        made = {t.name: t for node in nodes for t in writes(node)}
+        inputs = {t.name: t for node in nodes for t in reads(node) if t.name not in made}
+        outputs = [t for name, t in made.items() if name in later or name in wanted]
+        pieces.insert(0, Piece(nodes, [*inputs.values()], outputs, later))
+        later = (later - made.keys()) | inputs.keys()
+    return pieces
 
 
 class Observer:
@@ -23,17 +42,13 @@ class Observer:
         self._watched = set(watched)
         wanted = [t for node in graph.nodes for t in writes(node) if t.name in self._watched]
         pieces = _pieces(order.needed(graph.nodes, wanted), self._watched)
-        self._steps: list[tuple[Session, set[str]]] = []
-        later: set[str] = set()  # tensors that the following pieces read
-        for nodes in reversed(pieces):
-            made = {t.name: t for node in nodes for t in writes(node)}
-            inputs = {t.name: t for node in nodes for t in reads(node) if t.name not in made}
-            outputs = [t for name, t in made.items() if name in later or name in self._watched]
-            session = open_session(
-                nodes, [*inputs.values()], outputs, graph.opsets, keep_memory=False, plugins=plugins
+        self._steps = [
+            (
+                open_session(*piece[:3], graph.opsets, keep_memory=False, plugins=plugins),
+                piece.later,
             )
-            self._steps.insert(0, (session, later))
-            later = (later - made.keys()) | inputs.keys()
+            for piece in chained(pieces, self._watched)
+        ]
 
     def run(self, inputs: Mapping[str, Array]) -> Iterator[tuple[str, Array]]:
         """Yield each watched tensor's name and value."""
@@ -57,3 +72,14 @@ def _pieces(nodes: Sequence[gs.Node], watched: Collection[str]) -> list[list[gs.
         size += sum(elements(tensor) for tensor in writes(node) if tensor.name in watched)
         divisible = divisible and all(map(is_static, writes(node)))
     return pieces
+
+
+def evaluate(
+    graph: Graph, names: Collection[str], inputs: Mapping[str, Array], plugins: Sequence[str]
+) -> dict[str, Array]:
+    """Return the values of those of these tensors that the graph has."""
+    tensors = (*graph.inputs, *(tensor for node in graph.nodes for tensor in writes(node)))
+    if not (wanted := [tensor for tensor in tensors if tensor.name in names]):
+        return {}
+    nodes = order.needed(graph.nodes, wanted)
+    return open_session(nodes, graph.inputs, wanted, graph.opsets, plugins=plugins).run(inputs)

@@ -18,10 +18,11 @@ from jedic.ir import Graph
 from jedic.jedi.applications import THRESHOLD
 from jedic.jedi.config import Settings
 from jedic.jedi.numbering import Numbering
-from jedic.jedi.recipe import Recipe, write_recipe
+from jedic.jedi.sources import Sources, find_sources
 from jedic.mapping import Assignment, Mapping
 from jedic.models import load
 from jedic.models.darknet.cfg import read_cfg
+from jedic.options import keywords_of
 from jedic.progress import Progress
 from jedic.runtime.loadables import LIMIT
 
@@ -32,11 +33,9 @@ _NMS = 0.45  # JEDI's, for a cfg without beta_nms
 
 def compile_instances(instances: Sequence[Settings], progress: Progress) -> list[Bundle]:
     # Every missing file is reported before the first long build.
-    recipes = [write_recipe(*pair) for pair in zip(instances, share_loadables(instances))]
-    paths = [recipe.bundle_path() for recipe in recipes]
-    return [
-        _cached(path, progress) or _compile(r, path, progress) for r, path in zip(recipes, paths)
-    ]
+    found = [find_sources(*pair) for pair in zip(instances, share_loadables(instances))]
+    paths = [sources.bundle_path() for sources in found]
+    return [_cached(path, progress) or _compile(r, path, progress) for r, path in zip(found, paths)]
 
 
 def share_loadables(instances: Sequence[Settings]) -> list[int | None]:
@@ -67,18 +66,18 @@ def _cached(path: Path, progress: Progress) -> Bundle | None:
     return ensure_built(bundle, progress=progress)
 
 
-def _compile(recipe: Recipe, path: Path, progress: Progress) -> Bundle:
-    settings = recipe.settings
-    names = None if recipe.names is None else read_names(recipe.names)
-    in_zoo = isinstance(recipe.model, str)
+def _compile(sources: Sources, path: Path, progress: Progress) -> Bundle:
+    settings = sources.settings
+    names = None if sources.names is None else read_names(sources.names)
+    in_zoo = isinstance(sources.model, str)
     graph = load(
-        recipe.model,
-        weights=recipe.weights,
-        input_shape=recipe.input_shapes,
+        sources.model,
+        weights=sources.weights,
+        input_shape=sources.input_shapes,
         batch=settings.batch,
         classes=len(names) if names and in_zoo else None,
     )
-    if recipe.calibration is None and not graph.find("DequantizeLinear") and settings.uses_int8:
+    if sources.calibration is None and not graph.find("DequantizeLinear") and settings.uses_int8:
         raise settings.group.fault(
             "data_type",
             "asks for INT8, which needs to know the range of each tensor.",
@@ -87,19 +86,19 @@ def _compile(recipe: Recipe, path: Path, progress: Progress) -> Bundle:
     numbering = Numbering(settings, graph)
     mapping = numbering.mapping()
     log.info("compiling %s as --split %s into %s.", settings.name, mapping, path)
+    streams = [_streams(stage, sources.max_loadables or LIMIT) for stage in mapping.stages]
     return compile(
         graph,
         output=path,
         target=settings.target,
-        split=mapping,
-        streams=[_streams(stage, recipe.max_loadables or LIMIT) for stage in mapping.stages],
+        **{**keywords_of(mapping), "streams": streams},
         buffers=settings.buffers,
-        max_loadables=recipe.max_loadables,
-        calibration=recipe.calibration,
+        max_loadables=sources.max_loadables,
+        calibration=sources.calibration,
         timing_cache=settings.paths.get("timing_cache_path"),
         app=settings.app,
-        app_options={**settings.image_options, **_detection_options(recipe, graph)},
-        names=recipe.names if names and _names_apply(recipe, graph, len(names)) else None,
+        app_options={**settings.image_options, **_detection_options(sources, graph)},
+        names=sources.names if names and _names_apply(sources, graph, len(names)) else None,
         progress=progress,
         **_ranges(settings, numbering, mapping),
     )
@@ -110,26 +109,26 @@ def _streams(stage: Assignment, loadables: int) -> int:
     return min(stage.streams, loadables * len(stage.devices)) if stage.on_dla else stage.streams
 
 
-def _detection_options(recipe: Recipe, graph: Graph) -> dict[str, Any]:
-    if not issubclass(BUILT_IN[recipe.settings.app], Detector):
+def _detection_options(sources: Sources, graph: Graph) -> dict[str, Any]:
+    if not issubclass(BUILT_IN[sources.settings.app], Detector):
         return {}
     heads = graph.metadata.get("darknet", {}).get("heads")
-    if recipe.settings.app != "yolo" or not heads:
+    if sources.settings.app != "yolo" or not heads:
         return {"threshold": THRESHOLD}
     # JEDI takes the first head's beta_nms for the overlap at which a box is dropped.
     nms = _NMS if heads[0]["nms_kind"] == "default" else heads[0]["beta_nms"]
-    if isinstance(recipe.model, Path) and not recipe.settings.is_onnx:
-        nms = read_cfg(recipe.model)[1 + heads[0]["layer"]].number("beta_nms", _NMS)
+    if isinstance(sources.model, Path) and not sources.settings.is_onnx:
+        nms = read_cfg(sources.model)[1 + heads[0]["layer"]].number("beta_nms", _NMS)
     return {"threshold": THRESHOLD, "nms": nms}
 
 
-def _names_apply(recipe: Recipe, graph: Graph, count: int) -> bool:
+def _names_apply(sources: Sources, graph: Graph, count: int) -> bool:
     """JEDI never reads the names for a [region], so its files may hold another network's."""
     for head in graph.metadata.get("darknet", {}).get("heads", ()):
         if head["type"] == "region" and head["classes"] != count:
             log.warning(
                 "%s has %d names for %d classes, and is not used.",
-                recipe.names, count, head["classes"],
+                sources.names, count, head["classes"],
             )  # fmt: skip
             return False
     return True

@@ -2,7 +2,7 @@
 
 from jedic.passes.dla.fitting import fit_to_dla
 from jedic.passes.embed.driver import embed
-from jedic.passes.int8.driver import quantize
+from jedic.passes.int8.post_training import quantize
 from jedic.passes.partition.stages import split
 from jedic.passes.simplify import simplify
 

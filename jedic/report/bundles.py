@@ -9,13 +9,18 @@ import msgspec
 import numpy as np
 
 from jedic.apps.tasks.task import Task
-from jedic.bundle.manifest import Manifest, Stage, TensorSpec
+from jedic.bundle.manifest import RECIPE, Manifest, Stage, TensorSpec
 from jedic.bundle.reader import Bundle
 from jedic.bundle.report import Accuracy, Candidate, Report
+from jedic.errors import listed
 from jedic.report.text import Table, Text
 from jedic.wording import counted, layer_ranges, size
 
 SEEDED = "The weights are seeded, not trained: good for timing and checks, and for nothing else."
+_SIMULATED = (
+    "  This is simulated on ONNX Runtime. To measure it on the board: "
+    "jedic run BUNDLE IMAGES --annotations LABELS"
+)
 _BASIS = {True: "measured", False: "estimated"}
 
 
@@ -32,6 +37,7 @@ def bundle_json(bundle: Bundle) -> dict[str, Any]:
         "outputs": msgspec.to_builtins(manifest.outputs),
         "boundaries": manifest.boundaries,
         "calibration_cache": manifest.calibration_cache,
+        "provenance": msgspec.to_builtins(manifest.provenance),
         **stages_json(manifest.stages, manifest.report),
     }
 
@@ -65,6 +71,7 @@ def bundle_text(bundle: Bundle, *, with_warnings: bool) -> Text:
     yield from stages_text(manifest.stages, manifest.boundaries, manifest.report)
     yield from findings_text(manifest.stages, manifest.report, with_warnings=with_warnings)
     yield from _checks_text(manifest)
+    yield from _provenance_text(bundle)
     yield from _plans_text(bundle)
 
 
@@ -163,7 +170,8 @@ def findings_text(stages: Sequence[Stage], report: Report, *, with_warnings: boo
         share = sum(s.int8_macs for s in stages) / (sum(s.macs for s in stages) or 1)
         yield f"INT8: {share:.1%} of the multiply-adds, with ranges from {report.calibration}."
     if report.accuracy is not None:
-        yield _accuracy(report.accuracy)
+        yield from map(_accuracy, filter(None, (report.accuracy, report.accuracy.steadier)))
+        yield _SIMULATED
     for warning in report.warnings if with_warnings else ():
         yield f"Warning: {warning}"
 
@@ -181,10 +189,10 @@ def _accuracy(accuracy: Accuracy) -> str:
     interval = (
         " (95% interval {:.4f} to {:.4f})".format(*accuracy.interval) if accuracy.interval else ""
     )
+    budget = "" if accuracy.budget is None else f", within a budget of {accuracy.budget:.3g}"
     return (
         f"INT8 accuracy on {accuracy.samples} {samples}: {accuracy.measure} "
-        f"{accuracy.int8_score:.4f}{baseline}, loss {accuracy.loss:.4f}{interval}.\n"
-        "  This is simulated on ONNX Runtime, until jedic verify has run on the board."
+        f"{accuracy.int8_score:.4f}{baseline}, loss {accuracy.loss:.4f}{interval}{budget}."
     )
 
 
@@ -199,6 +207,22 @@ def _checks_text(manifest: Manifest) -> Text:
             f"Verified in float on ONNX Runtime: error {report.error:.2e} against "
             f"{report.compared_with} ({how})."
         )
+
+
+def _provenance_text(bundle: Bundle) -> Text:
+    if (made := bundle.manifest.provenance) is None:
+        return
+    data = f", calibration data {made.calibration_sha256[:12]}" if made.calibration_sha256 else ""
+    versions = ", ".join(f"{name} {version}" for name, version in made.versions.items())
+    yield f"Made from model {made.model_sha256[:12]}{data} (SHA-256), with {versions}."
+    if made.options:
+        yield "Options: " + ", ".join(f"{name}={_brief(x)}" for name, x in made.options.items())
+    edited = ", which has been edited since" * bundle.has_edited_recipe
+    yield from [f"Recipe: {bundle.path / RECIPE}{edited}"] * (RECIPE in bundle.files)
+
+
+def _brief(value: Any) -> str:
+    return f"[{listed(value)}]" if isinstance(value, list) else str(value)
 
 
 def _plans_text(bundle: Bundle) -> Text:

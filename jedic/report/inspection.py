@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Mapping, Sequence
+from typing import Any, Mapping, Sequence
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -12,17 +12,17 @@ import onnx_graphsurgeon as gs
 from jedic.bundle.manifest import Stage
 from jedic.bundle.reader import Bundle
 from jedic.bundle.report import Report
-from jedic.compiler.compilation import Compilation
-from jedic.compiler.driver import source_graph
-from jedic.compiler.options import Options
-from jedic.compiler.passes import DRY_RUN
-from jedic.errors import choose
+from jedic.compiler.compilation import Extent
+from jedic.compiler.driver import choose_target, dry_run, source_graph
+from jedic.compiler.provenance import settled_recipe
+from jedic.compiler.recipe_files import recipe_values
 from jedic.files import StrPath
 from jedic.ir import Graph
 from jedic.ir.layers import can_cross, crossings
 from jedic.ir.nodes import STAGE, elements, layer_of, producer, reads
-from jedic.mapping import PRECISIONS, Assignment, stage_values
-from jedic.models import lacks_weights, load
+from jedic.mapping import Assignment
+from jedic.models import load
+from jedic.options import AUTO, Options, stage_values
 from jedic.passes import simplify
 from jedic.passes.dla.fitting import Verdict, layer_verdicts
 from jedic.passes.int8.dequantizing import dequantize, is_quantized
@@ -60,44 +60,38 @@ class Inspection:
     stages: list[Stage]  # none without a split
     boundaries: Mapping[str, str]
     report: Report
+    recipe: Mapping[str, Any] | None = None  # that `compile` would write
 
 
 def inspect_model(model: StrPath | Graph, options: Options) -> Inspection:
     """Needs no weights file. Without a target that has a DLA in sight, it judges for an Orin."""
-    target = options.choose_target()
+    target = choose_target(options)
     if options.target is None and options.split is None and not target.jetson:
         target = TARGETS["orin"]
-    # Real weights decide the stages too, as what overflows FP16 leaves the DLA.
-    shapes_only = options.weights is None and (options.split is None or lacks_weights(model))
-    graph = source_graph(model, options, shapes_only=shapes_only)
+    precision = stage_values("precision", options.first_recipe().precision)[0] or "fp16"
+    if options.split is None and not (
+        options.embed or options.calibration or options.batch == AUTO
+    ):
+        graph = source_graph(model, options, shapes_only=options.weights is None)
+        return _of_the_layers(graph, target, precision, options.exact)
+    with dry_run(model, target, options) as c:
+        found = _of_the_layers(c.graph.copy(), target, precision, options.exact)
+        manifest = c.needs(c.run(Extent.STAGES).manifest, "describe")
+    return replace(
+        found,
+        layers=_with_devices(found.layers, c.graph, c.assignments),
+        stages=manifest.stages,
+        boundaries=manifest.boundaries,
+        report=c.report,
+        recipe=recipe_values(settled_recipe(c)),
+    )
+
+
+def _of_the_layers(graph: Graph, target: Target, precision: str, exact: bool) -> Inspection:
     graph.prune()
-    usual = "int8" if options.any_precision else "fp16"
-    precision = choose(
-        "precision", stage_values(options.per_stage["precision"])[0] or usual, PRECISIONS
-    )
-    verdicts = _verdicts(graph.copy(), target, precision, options.exact)
-    layers = _layer_facts(graph, verdicts, precision)
-    stages, report = [], Report()
-    boundaries: Mapping[str, str] = {}
-    if options.split is not None or options.embed:
-        compilation = Compilation(graph, target, replace(options, verify=not shapes_only))
-        compilation.run(DRY_RUN)
-        assert compilation.manifest is not None
-        stages, boundaries = compilation.manifest.stages, compilation.manifest.boundaries
-        layers = _with_devices(layers, compilation.graph, compilation.assignments)
-        report = compilation.report
-    seeded = bool(graph.metadata.get("seeded_weights"))
-    return Inspection(
-        graph.name,
-        str(target),
-        precision,
-        seeded,
-        layers,
-        _cheapest_cuts(layers),
-        stages,
-        boundaries,
-        report,
-    )
+    layers = _layer_facts(graph, _verdicts(graph.copy(), target, precision, exact), precision)
+    seeded, cuts = bool(graph.metadata.get("seeded_weights")), _cheapest_cuts(layers)
+    return Inspection(graph.name, str(target), precision, seeded, layers, cuts, [], {}, Report())
 
 
 def inspect_bundle(bundle: Bundle) -> Inspection:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import asdict
-from itertools import accumulate
-from typing import Any
+from itertools import accumulate, chain, repeat
+from typing import Any, Iterable
+
+import msgspec
 
 from jedic.ir.nodes import shape_text
 from jedic.report.bundles import SEEDED, findings_text, stages_json, stages_text
@@ -14,6 +16,9 @@ from jedic.wording import amount, size
 
 
 def model_json(inspection: Inspection) -> dict[str, Any]:
+    placed: Iterable[dict[str, Any]] = chain(
+        msgspec.to_builtins(inspection.report.layers), repeat({})
+    )
     return {
         "model": inspection.model,
         "target": inspection.target,
@@ -21,9 +26,10 @@ def model_json(inspection: Inspection) -> dict[str, Any]:
         "seeded_weights": inspection.seeded_weights,
         "macs": sum(layer.macs for layer in inspection.layers),
         "parameters": sum(layer.parameters for layer in inspection.layers),
-        "layers": [asdict(layer) for layer in inspection.layers],
         "cheapest_cuts": inspection.cheapest_cuts,
         **(stages_json(inspection.stages, inspection.report) if inspection.stages else {}),
+        "layers": [{**asdict(layer), **more} for layer, more in zip(inspection.layers, placed)],
+        "recipe": inspection.recipe,
     }
 
 

@@ -6,9 +6,8 @@ from place `i` to place `j`. The graph is copied once, for the DLA's rewrites.
 
 from __future__ import annotations
 
-import math
 from collections import Counter, defaultdict
-from typing import Collection, Mapping, Sequence
+from typing import Collection, Sequence
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -23,7 +22,6 @@ from jedic.passes.dla.fitting import slow_heads
 from jedic.passes.dla.loadables import loadables, tensor_bytes
 from jedic.passes.dla.rewrites import rewrite_for_dla
 from jedic.passes.dla.rules import refusal
-from jedic.passes.int8.scheme import int8_rules
 from jedic.passes.partition.stages import StageGraph
 from jedic.search.costs import CostModel, Edges, StageCost
 from jedic.search.work import Operation, Work, count_work, float_layers, steps_of
@@ -40,8 +38,6 @@ class Chain:
 
     def __init__(self, graph: Graph, precision: Precision, dla: Dla | None, *, exact: bool) -> None:
         self.precision, self.dla, self.layer_count = precision, dla, len(graph.layers)
-        self.noise: Mapping[str, Array] = {}  # that each layer makes in INT8, by whose rules
-        self.most_noise = math.inf  # of a whole mapping
         rewritten = graph
         if dla is not None:
             rewritten = graph.copy()
@@ -114,12 +110,7 @@ class Chain:
         )
         loads, ms = model.stage_cost(stage, layers_ms, self.edges, overlap_ms)
         allowed = np.logical_and.reduce([self._table_of(kind, stage.precision) for kind in kinds])
-        allowed &= self.stage_noise(stage) <= self.most_noise
         return StageCost(loads, np.where(allowed, ms, np.inf))
-
-    def stage_noise(self, stage: Assignment) -> Array:
-        noise = self.noise.get(int8_rules(stage) or "", np.zeros(self.layer_count))
-        return self.totals(np.arange(self.layer_count), noise)
 
     def cuts_at(self, places: Sequence[int]) -> tuple[Cut, ...]:
         """Return the cuts of a mapping whose places run from the first to the last."""

@@ -1,4 +1,4 @@
-"""The cost model: from work to milliseconds, and from stages to a pipeline's pace.
+"""The cost model: from work to milliseconds, and from stages to a pipeline's throughput.
 
 Its formulas take arrays wherever they take numbers. The search prices every possible stage at
 once with the same code that prices the stages of a bundle.
@@ -10,14 +10,16 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any, Collection, Mapping, NamedTuple, Sequence
 
+import msgspec
 import numpy as np
 
 from jedic.arrays import Array
+from jedic.bundle.manifest import Manifest
 from jedic.mapping import Assignment, default_buffers, kind_of
 from jedic.search.profiles import Corrections
 from jedic.search.rates import SPREADS, Constants, Processor, processor
 from jedic.search.work import Work
-from jedic.targets import Target
+from jedic.targets import Target, find_target
 
 DEVICES = ("gpu", "dla0", "dla1", "cpu")  # the last axis of an array of loads
 
@@ -40,9 +42,9 @@ class StageCost(NamedTuple):
     ms: Numbers  # that one batch takes when nothing else runs, on the stage's slowest device
 
 
-class Pace(NamedTuple):
+class Throughput(NamedTuple):
     interval: Numbers  # ms from one batch to the next; infinite where the latency is too high
-    latency: Numbers  # ms, with the ring full
+    latency: Numbers  # ms, with every buffer in flight
     buffers: Numbers
 
     def fps(self, batch: int) -> float:
@@ -61,6 +63,20 @@ class CostModel:
         if found.contention is not None:
             constants = replace(constants, contention=found.contention)
         return CostModel(self.target, constants, found, precision)
+
+    def stored(self) -> dict[str, Any] | None:
+        """Return the corrections as a manifest keeps them."""
+        found = {"corrections": msgspec.to_builtins(self.measured), "precision": self.measured_in}
+        return None if self.measured_in is None else found
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> CostModel:
+        model, stored = cls(find_target(manifest.target)), manifest.profile
+        if stored is None:
+            return model
+        return model.corrected(
+            msgspec.convert(stored["corrections"], Corrections), stored["precision"]
+        )
 
     def step_ms(self, work: Work, kind: str, precision: str) -> Array:
         """Return each step's time when nothing else runs."""
@@ -153,13 +169,15 @@ def _modelled_ms(work: Work, device: Processor) -> Array:
 
 
 @dataclass(frozen=True)
-class Ring:
+class InFlight:
     """What the user has said about the batches in flight."""
 
     buffers: int | None = None
     max_latency: float = math.inf
 
-    def pace(self, stages: Sequence[Assignment], period: Numbers, path: Numbers) -> Pace:
+    def throughput(
+        self, stages: Sequence[Assignment], period: Numbers, path: Numbers
+    ) -> Throughput:
         """Apply Little's law. `path` is the time of a batch through an idle pipeline."""
         buffers: Numbers = self.buffers
         if buffers is None:
@@ -167,4 +185,4 @@ class Ring:
             buffers = np.clip(room, 1, default_buffers(stages))
         interval = np.maximum(period, path / buffers)
         latency = interval * buffers
-        return Pace(np.where(latency <= self.max_latency, interval, np.inf), latency, buffers)
+        return Throughput(np.where(latency <= self.max_latency, interval, np.inf), latency, buffers)

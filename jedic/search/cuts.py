@@ -13,8 +13,10 @@ import numpy as np
 
 from jedic.arrays import Array
 from jedic.mapping import Assignment, Mapping, kind_of
+from jedic.passes.int8.scheme import int8_rules
 from jedic.search.chain import Chain
-from jedic.search.costs import DEVICES, CostModel, Pace, Ring, StageCost
+from jedic.search.costs import DEVICES, CostModel, InFlight, StageCost, Throughput
+from jedic.search.losses import LOSSLESS, LossModel
 from jedic.search.space import DeviceOrder, handicap
 
 _GPU_WEIGHTS = (0.0, 0.3, 0.45, 0.55, 0.65, 0.75, 0.87, 1.0)
@@ -27,13 +29,17 @@ _NOISE, _MS = -2, -1  # the tables that follow those of the weightings
 
 class Found(NamedTuple):
     mapping: Mapping
-    pace: Pace
+    throughput: Throughput
     noise: float = 0.0
+
+    @property
+    def order(self) -> DeviceOrder:
+        return self.mapping.stages
 
     @property
     def score(self) -> float:
         """Less is better. It is rounded, so that what ties on paper ties here."""
-        return float(f"{self.pace.interval * handicap(self.mapping.stages):.9g}")
+        return float(f"{self.throughput.interval * handicap(self.order):.9g}")
 
 
 class Partial(NamedTuple):
@@ -65,8 +71,16 @@ def copies(stage: Assignment) -> Array:
 class Search:
     """`embedded_ms` is the GPU's load from the work around the network, whatever the mapping."""
 
-    def __init__(self, chain: Chain, model: CostModel, ring: Ring, embedded_ms: float = 0) -> None:
-        self._chain, self._model, self._ring = chain, model, ring
+    def __init__(
+        self,
+        chain: Chain,
+        model: CostModel,
+        in_flight: InFlight,
+        embedded_ms: float = 0,
+        losses: LossModel = LOSSLESS,
+    ) -> None:
+        self._losses = losses
+        self._chain, self._model, self._in_flight = chain, model, in_flight
         self._fixed = StageCost(embedded_ms * (np.array(DEVICES) == "gpu"), embedded_ms)
         self._room = chain.dla.loadables_per_core if chain.dla else 0
         self._weights = weightings(model)
@@ -123,9 +137,11 @@ class Search:
 
     def price(self, order: DeviceOrder, places: Sequence[int]) -> Found:
         loads, path = self.totals(order, places)
-        pace = self._ring.pace(order, self._model.period(loads), path)
+        throughput = self._in_flight.throughput(order, self._model.period(loads), path)
         noise = sum(self._weighted(x)[_NOISE, i, j] for x, i, j in zip(order, places, places[1:]))
-        return Found(Mapping(order, self._chain.cuts_at(places)), Pace(*map(float, pace)), noise)
+        return Found(
+            Mapping(order, self._chain.cuts_at(places)), Throughput(*map(float, throughput)), noise
+        )
 
     def _start(self) -> Partial:
         nothing, zero, (loads, ms) = np.zeros((1, len(DEVICES))), np.zeros(1), self._fixed
@@ -142,7 +158,7 @@ class Search:
             self._weighted(stage)[:_MS, starts[:, None], open_ends] + rest[:_MS, None, open_ends]
         )
         means = (so_far[..., None] + ahead[:-1]).max(axis=0)
-        is_quiet = partial.noise[:, None] + ahead[-1] <= self._chain.most_noise
+        is_quiet = partial.noise[:, None] + ahead[-1] <= self._losses.most_noise
         rows, columns = np.nonzero((means < to_beat) & is_quiet)
         ends = open_ends[columns]
 
@@ -153,7 +169,7 @@ class Search:
         added = np.outer(self._chain.edges.loadables[spans], copies(stage))
         loadables = partial.loadables[rows] + added
         period = np.maximum(self._model.period(loads), means[rows, columns])
-        bound = self._ring.pace(order, period, path + rest[_MS, ends]).interval
+        bound = self._in_flight.throughput(order, period, path + rest[_MS, ends]).interval
 
         hopeful = np.nonzero((bound < to_beat) & (loadables.max(axis=1) <= self._room))[0]
         places = np.column_stack([partial.places[rows], ends])
@@ -162,15 +178,23 @@ class Search:
 
     def _table(self, stage: Assignment) -> StageCost:
         if stage not in self._tables:
-            self._tables[stage] = self._chain.stage_costs(self._model, stage)
+            loads, ms = self._chain.stage_costs(self._model, stage)
+            is_quiet = self._noise(stage) <= self._losses.most_noise
+            self._tables[stage] = StageCost(loads, np.where(is_quiet, ms, np.inf))
         return self._tables[stage]
+
+    def _noise(self, stage: Assignment) -> Array:
+        layers = np.arange(self._chain.layer_count)
+        return self._chain.totals(
+            layers, self._losses.noise.get(int8_rules(stage) or "", 0 * layers)
+        )
 
     def _weighted(self, stage: Assignment) -> Array:
         """Return a stage's table of mean loads for each weighting, then those of noise and time."""
         if stage not in self._means:
             loads, ms = self._table(stage)
             means = np.einsum("wd,dij->wij", self._weights, np.moveaxis(loads, -1, 0).copy())
-            tables = np.concatenate([means, [self._chain.stage_noise(stage), ms]])
+            tables = np.concatenate([means, [self._noise(stage), ms]])
             self._means[stage] = np.where(ms < np.inf, tables, np.inf)
         return self._means[stage]
 

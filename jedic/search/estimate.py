@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from itertools import accumulate
 from typing import Collection, Iterator, NamedTuple, Sequence
 
 import numpy as np
 
 from jedic.arrays import Array
-from jedic.bundle.manifest import Manifest
+from jedic.bundle.manifest import Manifest, Stage
+from jedic.bundle.report import LayerReport
 from jedic.ir import Graph
 from jedic.ir.nodes import elements, layer_of
 from jedic.mapping import Assignment, Precision, kind_of
 from jedic.passes.dla.loadables import loadables
 from jedic.passes.partition.stages import StageGraph
-from jedic.search.costs import DEVICES, CostModel, Edges, Pace, Ring
+from jedic.search.costs import DEVICES, CostModel, Edges, InFlight, Throughput
 from jedic.search.work import count_work, float_layers, steps_of
 from jedic.wording import layer_ranges, number_ranges
 
@@ -25,8 +27,10 @@ class Estimate(NamedTuple):
     stage_ms: list[float]  # of one batch, when nothing else runs
     loads: Array  # ms for each batch, on each of DEVICES
     period: float
-    pace: Pace
-    fp16_ms: list[dict[int, float]]  # of each stage, by layer, on its last device
+    throughput: Throughput
+    steps: list[
+        list[tuple[int, str, float]]
+    ]  # of each stage: layer, precision, ms on its last device
 
     @property
     def busiest(self) -> str:
@@ -39,21 +43,21 @@ class Workload:
     def __init__(self, stage_graphs: Sequence[StageGraph], in_fp16: Collection[int]) -> None:
         self.stages = stages = [stage.assignment for stage in stage_graphs]
         parts = [steps_of(g.nodes, stage.precision, in_fp16) for g, stage in stage_graphs]
-        steps = [step for part in parts for step in part]
+        self._steps = steps = [step for part in parts for step in part]
         ends = [0, *accumulate(map(len, parts))]
         kinds = {kind_of(device) for stage in stages for device in stage.devices}
         self.work = {kind: count_work(steps, kind) for kind in kinds}
         self.edges = [_edges(*stage) for stage in stage_graphs]
         self._slices = [slice(start, end) for start, end in zip(ends, ends[1:])]
 
-    def estimate(self, model: CostModel, ring: Ring, embedded_ms: float = 0) -> Estimate:
+    def estimate(self, model: CostModel, in_flight: InFlight, embedded_ms: float = 0) -> Estimate:
         """`embedded_ms` is work for the GPU that the stages are still to get."""
         step_ms = {
             (kind, precision): model.step_ms(work, kind, precision)
             for kind, work in self.work.items()
             for precision in {stage.precision for stage in self.stages}
         }
-        costs, fp16_ms = [], []
+        costs, priced = [], []
         for stage, steps, edges in zip(self.stages, self._slices, self.edges):
             layers_ms = {kind: step_ms[kind, stage.precision][steps].sum() for kind in self.work}
             overlap_ms = {
@@ -63,48 +67,65 @@ class Workload:
             costs.append(model.stage_cost(stage, layers_ms, edges, overlap_ms))
             kind = kind_of(stage.devices[-1])
             work, ms = self.work[kind], step_ms[kind, stage.precision][steps]
-            by_layer = np.bincount(work.layers[steps], ms * (work.precisions[steps] == "fp16"))
-            fp16_ms.append({int(layer): by_layer[layer] for layer in by_layer.nonzero()[0]})
+            types = (
+                [x.precision for x in self._steps[steps]]
+                if stage.on_cpu
+                else work.precisions[steps].tolist()
+            )
+            priced.append([*zip(work.layers[steps].tolist(), types, ms.tolist())])
         loads, stage_ms = np.sum([c.loads for c in costs], axis=0), [float(c.ms) for c in costs]
         loads[DEVICES.index("gpu")] += embedded_ms
         period = float(model.period(loads))
-        pace = ring.pace(self.stages, period, sum(stage_ms) + embedded_ms)
-        return Estimate(stage_ms, loads, period, Pace(*map(float, pace)), fp16_ms)
+        throughput = in_flight.throughput(self.stages, period, sum(stage_ms) + embedded_ms)
+        return Estimate(stage_ms, loads, period, Throughput(*map(float, throughput)), priced)
 
 
 def record_estimates(
-    manifest: Manifest, stages: Sequence[StageGraph], model: CostModel, simplified: Graph | None
+    manifest: Manifest, stages: Sequence[StageGraph], model: CostModel, in_fp16: Collection[int]
 ) -> None:
-    """Put the stages' times in a manifest, and the GPU's alone for the `simplified` graph."""
+    """Put the times of the stages and their layers in a manifest."""
     report = manifest.report
-    in_fp16 = float_layers(simplified) if simplified else ()
-    estimate = Workload(stages, in_fp16).estimate(model, Ring(manifest.buffers))
+    estimate = Workload(stages, in_fp16).estimate(model, InFlight(manifest.buffers))
     for stage, ms in zip(manifest.stages, estimate.stage_ms):
         stage.estimated_ms = ms
-    report.estimated_fps = estimate.pace.fps(manifest.batch)
+    report.estimated_fps = estimate.throughput.fps(manifest.batch)
     spread = model.spread({kind_of(device) for stage in stages for device in stage.devices})
     report.estimated_fps_range = spread[0] * report.estimated_fps, spread[1] * report.estimated_fps
     report.estimated_loads = {d: float(ms) for d, ms in zip(DEVICES, estimate.loads) if ms}
-    report.estimated_latency_ms = estimate.pace.latency
+    report.estimated_latency_ms = estimate.throughput.latency
     report.bottleneck = _bottleneck(estimate, [stage.assignment for stage in stages])
     if model.target.dla is not None and model.target.dla.slow_fp16:
         report.warnings += _slow_fp16(estimate, [stage.assignment for stage in stages])
     report.estimated_gpu_only_fps = None
-    if simplified and any(stage.assignment.on_dla for stage in stages):
-        precision = max(manifest.stages, key=lambda stage: stage.macs).precision
-        report.estimated_gpu_only_fps = on_the_gpu(simplified, precision, model).pace.fps(
-            manifest.batch
-        )
+    _record_layers(report.layers, estimate, manifest.stages)
+
+
+def _record_layers(
+    layers: Sequence[LayerReport], estimate: Estimate, stages: Sequence[Stage]
+) -> None:
+    """A layer goes by its slowest node. One without any goes by the layer before it."""
+    parts = defaultdict(list)
+    for stage, steps in zip(stages, estimate.steps):
+        for index, precision, ms in steps:
+            parts[index].append((ms, "+".join(stage.devices), precision))
+    place = "+".join(stages[0].devices), str(stages[0].precision)
+    for layer in layers:
+        place = max(parts[layer.index], key=lambda part: part[0], default=(0, *place))[1:]
+        layer.device, layer.precision = place
+        layer.estimated_ms = float(sum(ms for ms, _, _ in parts[layer.index]))
 
 
 def on_the_gpu(simplified: Graph, precision: Precision, model: CostModel) -> Estimate:
     alone = [StageGraph(simplified, Assignment(("gpu",), precision=precision))]
-    return Workload(alone, float_layers(simplified)).estimate(model, Ring())
+    return Workload(alone, float_layers(simplified)).estimate(model, InFlight())
 
 
 def _slow_fp16(estimate: Estimate, stages: Sequence[Assignment]) -> Iterator[str]:
-    for index, (stage, layers) in enumerate(zip(stages, estimate.fp16_ms)):
-        share = sum(layers.values()) / (estimate.stage_ms[index] or 1)
+    for index, (stage, steps) in enumerate(zip(stages, estimate.steps)):
+        layers = {layer for layer, precision, ms in steps if precision == "fp16" and ms}
+        share = sum(ms for _, precision, ms in steps if precision == "fp16") / (
+            estimate.stage_ms[index] or 1
+        )
         if stage.on_dla and stage.precision == "int8" and share > _MUCH_TIME:
             pins = " ".join(f"--pin {span}=gpu" for span in number_ranges(layers))
             yield (
@@ -114,8 +135,8 @@ def _slow_fp16(estimate: Estimate, stages: Sequence[Assignment]) -> Iterator[str
 
 
 def _bottleneck(estimate: Estimate, stages: Sequence[Assignment]) -> str:
-    if estimate.pace.interval > 1.01 * estimate.period:
-        return f"the ring of {estimate.pace.buffers:.0f} buffer(s)"
+    if estimate.throughput.interval > 1.01 * estimate.period:
+        return f"the ring of {estimate.throughput.buffers:.0f} buffer(s)"
     own = [str(index) for index, stage in enumerate(stages) if estimate.busiest in stage.devices]
     work = f"stage{'s' * (len(own) > 1)} {', '.join(own)}" if own else "reformatting"
     return f"{estimate.busiest} ({work})"

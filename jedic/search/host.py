@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from jedic.apps import Application
 from jedic.apps.tasks.detector import Detector
+from jedic.apps.tasks.registry import BUILT_IN
 from jedic.apps.workers import MOST_PRE_WORKERS
 from jedic.board.cpu import available_cores
 from jedic.bundle.manifest import Manifest
@@ -20,6 +21,7 @@ _COPY_NS = 0.03  # for a byte
 _SCHEDULING_MS, _SUPPRESSING_MS, _DECODING_MS = 0.07, 0.1, 0.1  # for a frame, under the GIL
 # How many times longer a board's core takes. These are round figures: none has been measured.
 _SLOWER = {"tegra194": 5.0, "tegra234": 3.5, "tegra264": 2.0}
+_BUSY = 0.5  # of the time: a host that busy has little left for decoding, and for the user's code
 
 
 class HostCost(NamedTuple):
@@ -46,11 +48,30 @@ def host_cost(
     elif embedding is not None and embedding.frame_size is not None:
         nanoseconds = manifest.inputs[0].nbytes * _COPY_NS + outputs / 4 * _SCAN_NS
     else:
-        across, down = app.preprocessor.scaled_size(*USUAL_FRAME)
+        width, height = app.preprocessor.scaled_size(*USUAL_FRAME)
         levels = 0 if embedding or embedded else math.prod(app.layout[:3])
-        each_frame = across * down * _RESIZE_NS + levels * _LEVEL_NS
+        each_frame = width * height * _RESIZE_NS + levels * _LEVEL_NS
         nanoseconds = manifest.batch * each_frame + outputs / 4 * _SCAN_NS
     serial = _SCHEDULING_MS + is_detector * (_SUPPRESSING_MS + (0 if has_tail else _DECODING_MS))
     slower = _SLOWER.get(target.modules[0].split()[0], 1) if target.jetson else 1
     cores = min(target.peaks.cpu_cores or available_cores(), MOST_PRE_WORKERS)
     return HostCost(slower * (nanoseconds / manifest.batch / 1e6 + serial), slower * serial, cores)
+
+
+def record_host(app: Application, manifest: Manifest, target: Target) -> None:
+    """Estimate a bundle from frame to result, and say when the host is what holds it back."""
+    report = manifest.report
+    fps, on_cpu = report.estimated_fps or 0, report.estimated_loads.get("cpu", 0) / manifest.batch
+    host_fps = host_cost(app, manifest, target).fps(on_cpu)
+    report.estimated_host_fps, report.estimated_end_to_end_fps = host_fps, min(fps, host_fps)
+    if on_cpu or not app.takes_images:
+        return
+    advice = [f"The host is the limit, at about {host_fps:.0f} images/s."] * (host_fps < fps)
+    if app.model.embedding is None and manifest.application_name in BUILT_IN:
+        embedded = host_cost(app, manifest, target, embedded=True).fps()
+        report.estimated_embedded_fps = min(fps, embedded)
+        if fps > _BUSY * host_fps:
+            advice.append("--embed would take much of the host's work into the plan.")
+    elif advice and app.model.embedding is not None and app.model.embedding.frame_size is None:
+        advice.append("--frame-size would take the resize off it too.")
+    report.advice += [" ".join(advice)] if advice else []

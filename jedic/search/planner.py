@@ -1,156 +1,195 @@
-"""`--split auto`: rank the mappings, and rank them again once one has really been compiled."""
+"""Choose a mapping by the estimates, and choose again as mappings turn out otherwise."""
 
 from __future__ import annotations
 
-import logging
 import math
-from typing import Collection, Sequence
+from typing import Callable, Collection, Iterator, Sequence
 
 from msgspec.structs import replace
 
-from jedic.bundle.report import Candidate
+from jedic.bundle.report import Accuracy, Candidate
 from jedic.errors import InputError
-from jedic.mapping import Mapping
-from jedic.passes.int8.survey import Survey
+from jedic.mapping import Mapping, kind_of
 from jedic.passes.partition.stages import StageGraph
-from jedic.search.costs import CostModel, Ring
+from jedic.search.costs import CostModel, InFlight
 from jedic.search.cuts import Found, Search
 from jedic.search.estimate import Workload
-from jedic.search.space import DeviceOrder, SearchSpace
+from jedic.search.losses import LOSSLESS, LossModel
+from jedic.search.space import DeviceOrder, SearchSpace, has_dla, has_int8
 
 SHOWN = 4  # candidates
+CLEAR_GAIN = 1.15  # of the DLA over the GPU alone; a smaller one is within the estimate's error
 
-_CLEAR_GAIN = 1.15
 _WORTH_REDOING = 1.03
-_MOST_REDONE = 2  # as each may calibrate again; the GPU alone is always worth one more
+_MOST_TRIED, _MOST_CHECKED = 4, 2  # beyond those, the main device alone gets one more of each
 
-_log = logging.getLogger(__name__)
+Filter = Callable[[DeviceOrder], bool]
 
 
 class Planner:
-    """`survey` says what INT8 costs each layer, where the precision is to be chosen too."""
+    """Chooses among the space's orders, with any cuts, and the mappings that it has learnt of."""
 
-    def __init__(
-        self,
-        space: SearchSpace,
-        model: CostModel,
-        batch: int,
-        *,
-        embedded_ms: float = 0,
-        survey: Survey | None = None,
-    ) -> None:
-        self._space, self._model, self._batch = space, model, batch
-        self._embedded_ms, self._survey = embedded_ms, survey
-        self._compiled: dict[Mapping, Found] = {}  # as they turned out
-        self._redone = 0
+    def __init__(self, space: SearchSpace, model: CostModel, embedded_ms: float = 0) -> None:
+        self.space, self.model, self.embedded_ms = space, model, embedded_ms
+        self.tried: dict[Mapping, Found] = {}  # as they turned out
+        self.checked: set[Mapping] = set()  # those that were quantized, and kept to the budget
+        self._failed: list[DeviceOrder] = []
 
     def choose(self) -> Found | None:
-        """Return the fastest, or None if no order of devices fits the pins."""
-        if ranking := self._ranked(self._space.orders):
-            return ranking[0]
-        if self._ranked(self._space.orders, ring=Ring(self._space.ring.buffers)):
-            raise self._too_slow()
-        return None
+        """Return the fastest, unless a more accurate one is as fast for all that can be told."""
+        best_of = self._ranking(self.space.losses)
+        if (best := best_of(_any)) is None or not (
+            self.space.any_precision and has_int8(best.order)
+        ):
+            return best
+        alone, in_float = best_of(_without(has_dla)), best_of(_without(has_int8))
+        if alone and has_dla(best.order) and _gain(best, alone) < CLEAR_GAIN:
+            best = alone
+        if in_float is None:
+            return best
+        _, most = self.model.spread({kind_of(x) for stage in in_float.order for x in stage.devices})
+        return best if _gain(best, in_float) > most else in_float
 
-    def without_int8(self) -> Found | None:
-        """Give INT8 up, as it has lost more than the survey foresaw and no lift helps."""
-        space = self._space
-        space.orders = [x for x in space.orders if all(stage.precision != "int8" for stage in x)]
-        self._compiled.clear()
-        return self.choose()
-
-    def reconsider(
+    def learn(
         self,
         mapping: Mapping,
         stages: Sequence[StageGraph],
         in_fp16: Collection[int],
         moved: Collection[int],
-    ) -> Found:
-        """Return what to compile, now that a mapping has become these stages: often that one."""
-        self._space.chain.learn(stages, moved)
-        estimate = Workload(stages, in_fp16).estimate(
-            self._model, self._space.ring, self._embedded_ms
+    ) -> None:
+        """Take note that a mapping has become these stages, with `moved` layers off the DLA."""
+        space = self.space
+        space.chain.learn(stages, moved)
+        estimate = Workload(stages, in_fp16).estimate(self.model, space.in_flight, self.embedded_ms)
+        noise = (
+            self.tried[mapping].noise if mapping in self.tried else space.losses.noise_of(stages)
         )
-        now = self._compiled[mapping] = Found(mapping, estimate.pace)
-        rivals = self._ranked(self._space.orders) if self._redone < _MOST_REDONE else []
-        best = min([*rivals, *self._compiled.values()] if rivals else [now], key=lambda x: x.score)
-        if best.score * _WORTH_REDOING >= now.score:
-            alone, on_dla = (
-                self._ranked(self._space.without_dla),
-                any(x.on_dla for x in mapping.stages),
-            )
-            loses = alone and on_dla and alone[0].score < _WORTH_REDOING * now.pace.interval
-            best = alone[0] if loses else now
-        self._redone += best is not now
-        return best
+        self.tried[mapping] = Found(mapping, estimate.throughput, noise)
 
-    def candidates(self, chosen: Mapping) -> list[Candidate]:
-        """Return the chosen one, its rivals or the ends of its trade, and the GPU alone."""
-        space, limit = self._space, self._space.chain.most_noise
-        alone = self._ranked(space.without_dla)
-        shown = [(self._compiled[chosen], "chosen")]
-        if self._survey is None:
-            rivals = self._ranked(space.orders, SHOWN)
-            shown += [(x, "") for x in rivals if x.mapping.split.devices != chosen.split.devices]
-            del shown[SHOWN:]
+    def learn_accuracy(
+        self, mapping: Mapping, without_fallback: Accuracy | None, *, is_met: bool
+    ) -> None:
+        if without_fallback is not None and self.space.losses.noise:
+            noise = self.tried[mapping].noise
+            self.space.losses = self.space.losses.corrected(noise, without_fallback)
+        if is_met:
+            self.checked.add(mapping)
         else:
-            shown += [(x, "most accurate") for x in self._within(0)]
-            shown += [(x, "fastest") for x in self._within(math.inf)]
-            space.chain.most_noise = limit
-        if alone and space.chain.dla is not None:
-            _advise(shown[0][0], alone[0])
-        alone = alone or self._ranked(space.without_dla, ring=Ring(space.ring.buffers))
-        is_shown = self._survey is None and any(
-            x.mapping.split == y.mapping.split for x, _ in shown for y in alone
+            self._failed.append(mapping.stages)
+
+    def refuse_too_slow(self) -> None:
+        limits = self.space.in_flight
+        search = self._search(self.space.losses, InFlight(limits.buffers or 1))
+        found = [self.tried.get(x.mapping, x) for x in search.ranked(self.space.orders, 1)]
+        if limits.max_latency < math.inf and (found := found or [*self.tried.values()]):
+            least = min(found, key=lambda x: x.throughput.latency)
+            raise InputError(
+                f"no mapping is estimated to stay within {limits.max_latency:g} ms; the quickest, "
+                f"{least.mapping}, takes {least.throughput.latency:.3g} ms.",
+                "Raise --max-latency, or use INT8, a smaller input or batch, or fewer --buffers.",
+            )
+
+    def reasons(self, chosen: Found) -> Iterator[str]:
+        """Say why INT8 and the DLA are not used, where they could be."""
+        allowed, at_any_loss = self._ranking(self.space.losses), self._ranking(LOSSLESS, blind=True)
+        for name, has in (("INT8", has_int8), ("the DLA", has_dla)):
+            if has(chosen.order) or (fastest := at_any_loss(has)) is None:
+                continue
+            if (rival := allowed(has)) is not None and (gain := _gain(rival, chosen)) > 1:
+                why = f"its estimated gain of {gain - 1:.0%} is within the estimate's own error"
+            elif _gain(fastest, chosen) > 1:
+                why = "where it would be faster, it loses more accuracy than --max-loss allows"
+            else:
+                why = "no mapping with it is estimated to be faster"
+            yield f"{name} is not worth it here: {why}."
+
+    def candidates(self, chosen: Found, batch: int) -> list[Candidate]:
+        """Return the chosen one, its rivals or the ends of its trade, and the GPU alone."""
+        losses, best_of = self.space.losses, self._ranking(self.space.losses)
+        on_the_gpu = [order for order in self.space.orders if not has_dla(order)]
+        at_any_latency = self._search(losses, InFlight(self.space.in_flight.buffers))
+        alone = best_of(_without(has_dla)) or next(iter(at_any_latency.ranked(on_the_gpu, 1)), None)
+        shown: list[tuple[Found | None, str]]
+        if losses.noise:
+            accurate, fastest = (
+                best_of(_without(has_int8)),
+                self._ranking(LOSSLESS._replace(noise=losses.noise), blind=True)(_any),
+            )
+            shown = [(chosen, "chosen"), (accurate, "most accurate"), (fastest, "fastest")]
+            shown.append((alone, "GPU alone"))
+        else:
+            rivals = map(self._as_known, self._search(losses).ranked(self.space.orders, SHOWN))
+            others = [x for x in rivals if x.mapping.split.devices != chosen.mapping.split.devices]
+            rows = [chosen, *others][:SHOWN]
+            is_new = alone and all(x.mapping.split != alone.mapping.split for x in rows)
+            shown = [(x, "") for x in (*rows, alone if is_new else None)]
+        return [
+            Candidate(
+                split=str(found.mapping),
+                streams=":".join(str(stage.streams) for stage in found.order),
+                precision=":".join(stage.precision for stage in found.order),
+                fps=found.throughput.fps(batch),
+                latency_ms=found.throughput.latency,
+                loss=losses.loss(found.noise) if role else None,
+                role=role,
+            )
+            for found, role in shown
+            if found is not None
+        ]
+
+    def _ranking(
+        self, losses: LossModel, *, blind: bool = False
+    ) -> Callable[[Filter], Found | None]:
+        """Return a function that gives the best of a kind. A `blind` one forgets failures."""
+        search = self._search(losses)
+
+        def merit(found: Found) -> float:
+            return found.score * (1 if found.mapping in self.tried else _WORTH_REDOING)
+
+        def best_of(is_wanted: Filter) -> Found | None:
+            orders = [x for x in self.space.orders if is_wanted(x) and (blind or self._may_try(x))]
+            found = [*map(self._as_known, search.ranked(orders, 1))] + [
+                x
+                for x in self.tried.values()
+                if is_wanted(x.order)
+                and (blind or x.mapping in self.checked or self._may_work(x.order))
+                and (x.mapping in self.checked or x.noise <= losses.most_noise)
+            ]
+            return min((x for x in found if x.score < math.inf), key=merit, default=None)
+
+        return best_of
+
+    def _may_work(self, order: DeviceOrder) -> bool:
+        """INT8 that fails on the DLA may do on the GPU, which rounds less. Not so the other way."""
+        return not has_int8(order) or all(has_dla(x) and not has_dla(order) for x in self._failed)
+
+    def _may_try(self, order: DeviceOrder) -> bool:
+        """Each check of INT8 takes a calibration, so there can be only a few."""
+        spare = not has_dla(order)
+        may_check = len(self.checked) < _MOST_CHECKED + spare or not has_int8(order)
+        return self._may_work(order) and may_check and (spare or len(self.tried) < _MOST_TRIED)
+
+    def _search(self, losses: LossModel, in_flight: InFlight | None = None) -> Search:
+        space = self.space
+        return Search(
+            space.chain, self.model, in_flight or space.in_flight, self.embedded_ms, losses
         )
-        shown += [(x, "GPU alone") for x in alone if not is_shown]
-        return [self._candidate(found, role) for found, role in shown]
 
-    def _within(self, most_noise: float) -> list[Found]:
-        self._space.chain.most_noise = most_noise
-        return self._ranked(self._space.orders)
-
-    def _ranked(
-        self, orders: Sequence[DeviceOrder], count: int = 1, ring: Ring | None = None
-    ) -> list[Found]:
-        search = Search(self._space.chain, self._model, ring or self._space.ring, self._embedded_ms)
-        found = [*map(self._trimmed, search.ranked(orders, count))]
-        return [self._compiled.get(x.mapping, x)._replace(noise=x.noise) for x in found]
-
-    def _trimmed(self, found: Found) -> Found:
+    def _as_known(self, found: Found) -> Found:
         """With one batch in flight, a second stream has nothing to do."""
-        if found.pace.buffers > 1 or not self._space.any_streams:
-            return found
-        stages = tuple(replace(stage, streams=len(stage.devices)) for stage in found.mapping.stages)
-        return found._replace(mapping=Mapping(stages, found.mapping.cuts))
-
-    def _too_slow(self) -> InputError:
-        ring = self._space.ring
-        (least,) = self._ranked(self._space.orders, ring=Ring(ring.buffers or 1))
-        return InputError(
-            f"no mapping is estimated to stay within {ring.max_latency:g} ms; the quickest, "
-            f"{least.mapping}, takes {least.pace.latency:.3g} ms.",
-            "Raise --max-latency, or use INT8, a smaller input or batch, or fewer --buffers.",
-        )
-
-    def _candidate(self, found: Found, role: str) -> Candidate:
-        stages, survey = found.mapping.stages, self._survey
-        return Candidate(
-            split=str(found.mapping),
-            streams=":".join(str(stage.streams) for stage in stages),
-            precision=":".join(stage.precision for stage in stages),
-            fps=found.pace.fps(self._batch),
-            latency_ms=found.pace.latency,
-            loss=None if survey is None else survey.loss(found.noise),
-            role="" if survey is None else role,
-        )
+        if found.throughput.buffers == 1 and self.space.any_streams:
+            stages = tuple(replace(stage, streams=len(stage.devices)) for stage in found.order)
+            found = found._replace(mapping=Mapping(stages, found.mapping.cuts))
+        return self.tried.get(found.mapping, found)
 
 
-def _advise(best: Found, alone: Found) -> None:
-    if not any(stage.on_dla for stage in best.mapping.stages):
-        _log.info("the DLA is not worth it here: no split with it is estimated to gain clearly.")
-    elif alone.pace.interval < _CLEAR_GAIN * best.pace.interval:
-        _log.info(
-            "the DLA's gain is within the error of the estimate. On the board, jedic tune "
-            "measures it."
-        )
+def _any(order: DeviceOrder) -> bool:
+    return True
+
+
+def _without(has: Filter) -> Filter:
+    return lambda order: not has(order)
+
+
+def _gain(found: Found, over: Found) -> float:
+    return float(over.throughput.interval / found.throughput.interval)

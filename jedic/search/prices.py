@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Collection, Iterable, Mapping, Sequence
+from typing import Collection, Iterable, Sequence
 
 import onnx_graphsurgeon as gs
 
-from jedic.bundle.report import Move
 from jedic.disjoint_sets import DisjointSets
 from jedic.ir import Graph
 from jedic.ir.nodes import DEVICE, STAGE, elements, layer_of, producer, reads, writes
 from jedic.mapping import Assignment
-from jedic.passes.dla.fitting import move_to_gpu
-from jedic.passes.int8.lifting import Prices
+from jedic.passes.int8.fp16_fallback import Prices
 from jedic.passes.partition.placement import kind_of_stage
 from jedic.search.costs import CostModel, Edges
 from jedic.search.work import count_work, steps_of
@@ -20,7 +18,7 @@ from jedic.targets import Dla
 
 
 class BoardPrices(Prices):
-    """`assignments` and `moves` say what `relocate` did. Nothing moves if it must stay `fixed`."""
+    """Nothing leaves the DLA if it must stay `fixed`."""
 
     def __init__(
         self,
@@ -31,13 +29,8 @@ class BoardPrices(Prices):
         *,
         fixed: bool,
     ) -> None:
-        self.assignments: list[Assignment] = list(assignments)
-        self.moves: list[Move] = []
-        self._graph, self._model, self._dla, self._fixed = graph, model, dla, fixed
-        self._price()
-
-    def _price(self) -> None:
-        self._nodes = self._graph.find(where=lambda node: layer_of(node) is not None)
+        self._assignments, self._model, self._dla, self._fixed = assignments, model, dla, fixed
+        self._nodes = graph.find(where=lambda node: layer_of(node) is not None)
         self._ms = {
             (kind, precision): self._times(kind, precision)
             for kind in ("gpu", "dla")[: 1 + (self._dla is not None)]
@@ -51,23 +44,17 @@ class BoardPrices(Prices):
         staying = (node for node in nodes if node.name not in leaving)
         return (ms + sum(map(self._slowdown, staying))) / (self._total or 1)
 
-    def is_slow(self, node: gs.Node) -> bool:
+    def _is_slow(self, node: gs.Node) -> bool:
         return self._dla is not None and self._dla.slow_fp16 and self._kind(node) == "dla"
 
     def stays_slow(self, layers: Collection[int]) -> bool:
         nodes = [node for node in self._nodes if layer_of(node) in layers]
         leaving, _ = self._leaving(nodes)
-        return any(self.is_slow(node) and node.name not in leaving for node in nodes)
+        return any(self._is_slow(node) and node.name not in leaving for node in nodes)
 
-    def relocate(self, reasons: Mapping[str, str]) -> bool:
-        self._price()  # the graph may have new nodes
-        leaving, _ = self._leaving([node for node in self._nodes if node.name in reasons])
-        if leaving and self._dla is not None:
-            why = {name: f"FP16 is slow on this DLA ({reasons[name]})" for name in leaving}
-            self.assignments, self.moves = move_to_gpu(
-                self._graph, self.assignments, self._dla, why
-            )
-        return bool(leaving)
+    def cheaper_on_the_gpu(self, in_fp16: Collection[str]) -> set[str]:
+        """Return those of these nodes, by name, that should leave the DLA."""
+        return self._leaving([node for node in self._nodes if node.name in in_fp16])[0]
 
     def _times(self, kind: str, precision: str) -> dict[str, float]:
         work = count_work(steps_of(self._nodes, precision, ()), kind)
@@ -76,7 +63,9 @@ class BoardPrices(Prices):
 
     def _kind(self, node: gs.Node) -> str:
         """A CPU stage imitates the GPU's INT8, so it is priced like that too."""
-        on_dla = STAGE in node.attrs and kind_of_stage(self.assignments[node.attrs[STAGE]]) == "dla"
+        on_dla = (
+            STAGE in node.attrs and kind_of_stage(self._assignments[node.attrs[STAGE]]) == "dla"
+        )
         return "dla" if on_dla else "gpu"
 
     def _own_ms(self, node: gs.Node, precision: str) -> float:
@@ -87,7 +76,7 @@ class BoardPrices(Prices):
 
     def _leaving(self, nodes: Iterable[gs.Node]) -> tuple[set[str], float]:
         """Return which of these FP16 nodes are cheaper on the GPU, and their time there."""
-        movable = [n for n in nodes if self.is_slow(n) and n.attrs.get(DEVICE) != "dla"]
+        movable = [n for n in nodes if self._is_slow(n) and n.attrs.get(DEVICE) != "dla"]
         leaving: set[str] = set()
         total = 0.0
         for run in () if self._fixed else _connected(movable):

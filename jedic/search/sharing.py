@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from jedic.arrays import Array
 from jedic.mapping import Mapping
-from jedic.search.costs import DEVICES, CostModel, Ring
+from jedic.search.costs import DEVICES, CostModel, InFlight
 from jedic.search.cuts import Partial, Search, copies, weightings
 from jedic.search.space import DeviceOrder, SearchSpace
 
@@ -34,7 +34,7 @@ class Offers(NamedTuple):
 
 
 def offers(space: SearchSpace, model: CostModel, batch: int, embedded_ms: float = 0) -> Offers:
-    chain, search = space.chain, Search(space.chain, model, Ring(), embedded_ms)
+    chain, search = space.chain, Search(space.chain, model, InFlight(), embedded_ms, space.losses)
     rows: list[tuple[DeviceOrder, list[Any]]] = []
     for order in dict.fromkeys(sharing_orders(space, model)):
         cuts = search.every(order)

@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from jedic.ir import Graph
 from jedic.mapping import DEFAULT_STREAMS, Assignment, kind_of
 from jedic.search.chain import Chain
-from jedic.search.costs import Ring
+from jedic.search.costs import InFlight
+from jedic.search.losses import LOSSLESS
 from jedic.targets import Dla, Target
 
 DeviceOrder = Tuple[Assignment, ...]
@@ -35,14 +36,15 @@ class SearchSpace:
         target: Target,
         alone: Assignment,
         dla: Dla | None,
-        ring: Ring,
+        in_flight: InFlight,
         *,
         exact: bool,
         any_streams: bool,
         any_precision: bool = False,
     ) -> None:
         usable = "dla0" in target.devices and alone.precision != "fp32"
-        self.graph, self.ring, self.any_streams = graph, ring, any_streams
+        self.graph, self.in_flight, self.any_streams = graph, in_flight, any_streams
+        self.any_precision, self.losses = any_precision, LOSSLESS
         self.chain = Chain(graph, alone.precision, dla if usable else None, exact=exact)
         self.orders = list(_orders(target, self.chain, alone, any_streams))
         if any_precision:  # where the GPU changes precision, it has two stages in a row
@@ -50,9 +52,13 @@ class SearchSpace:
             variants = (each for x in (*runs, *self.orders[1:]) for each in in_any_precision(x))
             self.orders = [x for x in variants if all(a != b for a, b in zip(x, x[1:]))]
 
-    @property
-    def without_dla(self) -> list[DeviceOrder]:
-        return [order for order in self.orders if not any(stage.on_dla for stage in order)]
+
+def has_dla(order: DeviceOrder) -> bool:
+    return any(stage.on_dla for stage in order)
+
+
+def has_int8(order: DeviceOrder) -> bool:
+    return any(stage.precision == "int8" for stage in order)
 
 
 def in_any_precision(order: DeviceOrder) -> Iterator[DeviceOrder]:
@@ -106,6 +112,6 @@ def _device_groups(cores: _Devices) -> Iterator[Sequence[_Devices]]:
 
 def handicap(order: DeviceOrder) -> float:
     """Return by how much an order has to win. An estimate cannot vouch for a narrow lead."""
-    on_dla = any(stage.on_dla for stage in order)
+    on_dla = has_dla(order)
     more = len(order) > _FEW_STAGES if on_dla else len(order) - 1
     return (_FOR_THE_DLA if on_dla else 1) * _FOR_MANY_STAGES**more

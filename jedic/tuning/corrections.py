@@ -12,7 +12,7 @@ import numpy as np
 from jedic.arrays import Array
 from jedic.mapping import Assignment, Mapping, kind_of
 from jedic.search.chain import Chain
-from jedic.search.costs import CostModel, Edges, Ring
+from jedic.search.costs import CostModel, Edges, InFlight
 from jedic.search.cuts import Search
 from jedic.search.profiles import Corrections, Setting, StageTime, Study, Trial
 from jedic.targets import Target
@@ -106,7 +106,7 @@ def _fit_layers(
 
 def _saturated(chain: Chain, model: CostModel, study: Study) -> Iterator[tuple[Trial, Array]]:
     """Yield each split's fastest trial with its modelled loads, if the devices were its limit."""
-    search = Search(chain, model, Ring())
+    search = Search(chain, model, InFlight())
     fastest = {t.setting.split: t for t in sorted(study.trials, key=lambda trial: trial.fps)}
     for trial in fastest.values():
         order, places = trial.setting.stages(chain.precision), places_of(trial.setting, chain)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import copy
 import hashlib
-import logging
 import os
 import shutil
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from time import monotonic
@@ -20,16 +20,17 @@ from jedic.board.tegrastats import recording
 from jedic.bundle.draft import Draft
 from jedic.bundle.manifest import Manifest
 from jedic.bundle.reader import Bundle
-from jedic.compiler.driver import compile
-from jedic.compiler.options import Options
+from jedic.compiler.driver import compile_with, logging_only_errors
 from jedic.errors import InputError
 from jedic.files import StrPath, link_or_copy
 from jedic.ir import Graph
 from jedic.mapping import kind_of
+from jedic.options import Options
+from jedic.progress import no_progress
 from jedic.runtime.loading import usable_loader
 from jedic.search.profiles import Build, Setting, StageTime, Trial
 
-_OF_THE_GATE = ("validation", "annotations", "max_loss")
+_OF_THE_CHECK = ("validation", "annotations", "max_loss")
 _TRIAL_SHARE = 1 / 120  # of the budget
 _TRIAL_SECONDS = 0.2, 2.0  # at least, and at most
 
@@ -39,12 +40,17 @@ def has_power_meter() -> bool:
 
 
 class Machine:
-    """`options` are those for compiling `graph`. `budget` is in seconds, and starts now."""
+    """`options` are those for compiling `model`. `budget` is in seconds, and starts now."""
 
     def __init__(
-        self, graph: Graph, options: Options, inputs: Sequence[StrPath], folder: Path, budget: float
+        self,
+        model: StrPath | Graph,
+        options: Options,
+        inputs: Sequence[StrPath],
+        folder: Path,
+        budget: float,
     ) -> None:
-        self._graph, self._options, self._inputs, self._folder = graph, options, inputs, folder
+        self._model, self._options, self._inputs, self._folder = model, options, inputs, folder
         self._began, self._budget = monotonic(), budget
         self._seconds = min(max(budget * _TRIAL_SHARE, _TRIAL_SECONDS[0]), _TRIAL_SECONDS[1])
         self._built: dict[Build, Bundle] = {}
@@ -103,7 +109,7 @@ class Machine:
             "profile": profile,
         }
         if setting.precisions and "int8" not in setting.precisions:  # the study's times are INT8's
-            given.update(dict.fromkeys(["profile", "calibration", *_OF_THE_GATE]))
+            given.update(dict.fromkeys(["profile", "calibration", *_OF_THE_CHECK]))
         bundle = self._compile(setting, **given)
         bundle.manifest.pre_workers = setting.pre_workers
         bundle.manifest.post_workers = setting.post_workers
@@ -133,9 +139,13 @@ class Machine:
         for build in [build for build in self._built if build not in self._kept]:
             shutil.rmtree(self._built.pop(build).path)
         began = monotonic()
-        with _quiet():  # the winner's notes are shown when it is compiled
+        with logging_only_errors():  # the winner's notes are shown when it is compiled
             bundle = self._compile(
-                setting, streams=setting.streams, profile=None, **self._for_timing()
+                setting,
+                streams=setting.streams,
+                profile=None,
+                progress=no_progress,
+                **self._for_timing(),
             )
         if self._ranges is None and (cache := bundle.manifest.calibration_cache):
             self._ranges = Path(shutil.copy(bundle.path / cache, self._folder))
@@ -150,7 +160,7 @@ class Machine:
 
     def _for_timing(self) -> dict[str, Any]:
         """Speed does not depend on the ranges, so only the winner gets a calibration too."""
-        unchecked = dict.fromkeys(_OF_THE_GATE)
+        unchecked = dict.fromkeys(_OF_THE_CHECK)
         return {} if self._ranges is None else {"calibration": self._ranges, **unchecked}
 
     def _compile(self, setting: Setting, **given: Any) -> Bundle:
@@ -159,7 +169,7 @@ class Machine:
         fixed: dict[str, Any] = {"output": place, "split": setting.split, "max_latency": None}
         if self._options.any_precision:
             fixed["precision"] = setting.precisions or "int8"
-        return compile(self._graph, **{**vars(self._options), **fixed, **given})
+        return compile_with(self._model, replace(self._options, **{**fixed, **given}))
 
     def _bench(self, bundle: Bundle, **more: Any) -> Benchmark:
         options, began = self._options, monotonic()
@@ -182,17 +192,6 @@ class Machine:
 def copy_bundle(bundle: Bundle, place: StrPath, manifest: Manifest) -> Bundle:
     """Put a bundle's files in a place, under another manifest, in one step."""
     with Draft(place) as draft:
-        for name in bundle.manifest.files:
+        for name in bundle.files:
             link_or_copy(bundle.path / name, draft.file(name))
         return draft.commit(manifest)
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    logger = logging.getLogger("jedic")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)

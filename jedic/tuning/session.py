@@ -25,22 +25,23 @@ from jedic.board.jetson import power_mode
 from jedic.bundle.draft import Draft
 from jedic.bundle.reader import Bundle
 from jedic.bundle.report import Candidate
-from jedic.compiler.compilation import Compilation
-from jedic.compiler.driver import source_graph
-from jedic.compiler.options import AUTO, Options
-from jedic.compiler.planning import search, search_space
-from jedic.compiler.preparation import place
-from jedic.compiler.quantization import dequantize
+from jedic.compiler.compilation import Compilation, Extent
+from jedic.compiler.decisions import decide, planner_for
+from jedic.compiler.driver import dry_run, refuse_losing, reusable
+from jedic.compiler.recipe_files import read_options
 from jedic.errors import InputError, choose
 from jedic.files import StrPath, cannot_write, locked, sha256, walk_files
 from jedic.ir import Graph
-from jedic.mapping import Mapping, Split, default_buffers, stage_flags
+from jedic.mapping import Mapping, default_buffers
 from jedic.models import model_name
+from jedic.options import AUTO, OF_STAGES, Options
 from jedic.passes.int8.cache import is_cache
+from jedic.passes.int8.fp16_fallback import OverBudget
 from jedic.runtime.machine import this_target
+from jedic.search.costs import InFlight
 from jedic.search.planner import SHOWN
 from jedic.search.profiles import Setting, Study, Trial, fingerprint, read_studies, write_studies
-from jedic.search.space import SearchSpace
+from jedic.search.space import SearchSpace, has_int8
 from jedic.targets import Target, find_target
 from jedic.tuning.corrections import correct
 from jedic.tuning.rig import Machine, copy_bundle, has_power_meter
@@ -49,7 +50,7 @@ from jedic.tuning.tuner import Goal, Tunable, Tuner
 # The options that change what a trial measures, or which settings may be tried.
 _CONDITIONS = (
     "app", "app_options", "backend", "buffers", "exact", "layer_precision", "max_loadables",
-    "max_loss", "pin", "strict", "workspace", *(flag.keyword for flag in stage_flags().values()),
+    "max_loss", "pin", "strict", "workspace", *OF_STAGES, "fp16_fallback",
 )  # fmt: skip
 
 _log = logging.getLogger(__name__)
@@ -72,7 +73,7 @@ def tune(
     **of_compile: Any,
 ) -> Tuned:
     """Do what `jedic tune` does. `budget` is in minutes; further keywords are `compile`'s."""
-    options = Options.of(of_compile)
+    options = reusable(read_options(of_compile))
     if not 0 < budget < math.inf:
         raise InputError(f"--budget cannot be {budget}.", "Give minutes, like 10 or 0.5.")
     energy = choose("objective", objective, ("fps", "energy")) == "energy"
@@ -85,16 +86,18 @@ def tune(
         Source(inputs)  # refuses what it cannot list, before any long work
     target = this_target() if options.target is None else find_target(options.target)
     output = Path(options.output or f"{model_name(model)}.jedic")
-    Draft(output)  # refuses a place that holds something else
+    refuse_losing(model, Draft(output), options)  # a draft refuses a place that is no bundle's
     profile = Path(options.profile or output.resolve().with_suffix(".profile.json"))
-    graph, options = source_graph(model, options), _for_a_graph(options)
     with _scratch_folder(output) as folder:
-        space, tunable, default = _plan(
-            Compilation(graph, target, options, scratch=folder / "samples")
-        )
-        goal = Goal(energy, space.ring.max_latency)
+        with dry_run(
+            model, target, replace(options, profile=None, max_latency=None, dump_passes=None)
+        ) as c:
+            space, tunable, default = _plan(c.run(Extent.SOURCE))
+        options = replace(options, target=str(target), batch=c.recipe.batch)
+        space.in_flight = InFlight(options.buffers, options.latency_limit)
+        goal = Goal(energy, options.latency_limit)
         study = _open_study(profile, space, target, _conditions(options, inputs), fresh=fresh)
-        machine = Machine(graph, options, inputs, folder, 60 * budget)
+        machine = Machine(model, options, inputs, folder, 60 * budget)
         tuner = Tuner(space, target, study, machine, goal, tunable, lambda: _save(profile, study))
         try:
             best = tuner.typical(tuner.tune(default))
@@ -103,33 +106,31 @@ def tune(
             raise
         _save(profile, study)
         _check(best, goal, profile, out_of_time=tuner.out_of_time)
-        winner = machine.finish(best.setting, profile)
+        try:
+            winner = machine.finish(best.setting, profile)
+        except OverBudget:
+            if not options.any_precision:
+                raise
+            _log.info("INT8 loses more accuracy than --max-loss allows, so it is not used.")
+            in_float = (x for x in study.trials if not has_int8(x.setting.stages(study.precision)))
+            best = max((tuner.typical(x.setting) for x in in_float), key=goal.merit)
+            winner = machine.finish(best.setting, profile)
         winner.manifest.report.candidates = _candidates(tuner, study, goal, best, default)
         bundle = copy_bundle(winner, output, winner.manifest)
     return Tuned(bundle, best, tuner.typical(default), profile)
 
 
-def _for_a_graph(options: Options) -> Options:
-    """Return options that serve for many compilations of a graph that is loaded already."""
-    lists: dict[str, Any] = {
-        k: list(v) for k, v in vars(options).items() if isinstance(v, Iterator)
-    }
-    return replace(options, weights=None, classes=None, input_shape=None, batch=None, **lists)
-
-
 def _plan(c: Compilation) -> tuple[SearchSpace, Tunable, Setting]:
     """A split without cuts keeps its devices, and one with cuts keeps those too."""
-    options, split = c.options, c.options.split if c.is_split_given else None
-    if not isinstance(split, Split):
-        space = search_space(c)
-        mapping, orders = Mapping(space.orders[0]), space.orders
-    else:
-        placed = c.trial()
-        placed.run([search, place, dequantize])
-        mapping = Mapping(tuple(placed.assignments), placed.mapping.cuts)
-        alike = {**dict.fromkeys(options.per_stage), "precision": mapping.stages[0].precision}
-        whole = Options.of({**vars(options), **alike, "split": None})
-        space = search_space(Compilation(c.graph, c.target, whole))
+    options, split, planner = c.options, c.recipe.split, planner_for(c)
+    space, orders = planner.space, planner.space.orders
+    mapping = Mapping(orders[0])
+    if options.any_precision:  # which also shows what INT8 costs
+        chosen = decide(c, planner)
+        mapping = mapping if split is None else chosen.mapping
+    elif split is not None:
+        mapping = c.rehearsal(c.recipe).run(Extent.NETWORK).mapping
+    if split is not None:
         orders = [] if split.cuts or options.any_precision else [mapping.stages]
     precisions = tuple(stage.precision for stage in mapping.stages)
     default = Setting(
@@ -139,7 +140,7 @@ def _plan(c: Compilation) -> tuple[SearchSpace, Tunable, Setting]:
         *worker_counts(None),
         precisions=precisions if options.any_precision else (),
     )
-    any_streams = options.per_stage["streams"] is None
+    any_streams = options.streams is None
     return space, Tunable(orders, split is None, any_streams, options.buffers is None), default
 
 
@@ -155,7 +156,7 @@ def _conditions(options: Options, inputs: Sequence[StrPath]) -> dict[str, Any]:
         facts["annotations"] = _labels(options.annotations)
         facts["calibration_method"] = options.calibration_method
     if options.embed:
-        facts["embedding"] = tuple(options.embedding)
+        facts["embedding"] = options.frame_size, options.top_k
     return facts
 
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from jedic import limits
 from jedic.errors import JedicError
 from jedic.mapping import Mapping, default_buffers, kind_of
-from jedic.search.costs import CostModel, Ring
+from jedic.search.costs import CostModel, InFlight
 from jedic.search.cuts import Found, Search
 from jedic.search.profiles import Build, Setting, StageTime, Study, Trial
 from jedic.search.space import DeviceOrder, SearchSpace
@@ -78,12 +78,8 @@ class Tuner:
         save: Callable[[], None],
     ) -> None:
         self._chain, self._target, self._study, self._rig = space.chain, target, study, rig
-        self._ring, self._goal, self._tunable, self._save = (
-            space.ring,
-            goal,
-            tunable,
-            save,
-        )
+        self._in_flight, self._losses = space.in_flight, space.losses
+        self._goal, self._tunable, self._save = goal, tunable, save
         self._failed: set[Build] = set()
         self.out_of_time = False
 
@@ -130,20 +126,20 @@ class Tuner:
         for _ in range(_ROUNDS):
             known = len(self._study.stage_times)
             for found in self._shortlist():
-                setting = self._setting(found.mapping, int(found.pace.buffers))
+                setting = self._setting(found.mapping, int(found.throughput.buffers))
                 self._challenge(setting)
                 self._time_stages(setting)
             if len(self._study.stage_times) == known:
                 return
 
     def _shortlist(self) -> list[Found]:
-        search, orders = self._search(self._ring), self._tunable.orders
+        search, orders = self._search(self._in_flight), self._tunable.orders
         # Replicas come in many near copies, which would crowd the pipelines out.
         replicas = [x for x in orders if x[0].on_dla and "gpu" in x[0].devices]
         others = [x for x in orders if x not in replicas]
         shortlist = [*search.ranked(others, _SHORTLIST), *search.ranked(replicas, 1)]
         # The model may be wrong about the latency too, so the limit alone never empties the list.
-        shortlist = shortlist or self._search(Ring(1)).ranked(orders, 1)
+        shortlist = shortlist or self._search(InFlight(1)).ranked(orders, 1)
         shortlist.sort(key=lambda found: found.score)
         if self._goal.energy:  # which the model knows nothing of: add mappings that rest the GPU
             frugal = [x for x in others if x[0].on_dla and len(x) <= 2]
@@ -151,7 +147,7 @@ class Tuner:
         return shortlist
 
     def _moved_cuts(self) -> Iterator[Setting]:
-        best, search = self._best, self._search(Ring())
+        best, search = self._best, self._search(InFlight())
         if not self._tunable.orders or (places := places_of(best, self._chain)) is None:
             return
         order = best.stages(self._chain.precision)
@@ -167,15 +163,15 @@ class Tuner:
             for step in (1, -1)
             if places[n - 1] < start + step and end + step < places[n + 2]
         ]
-        moves = [found for found in moves if found.noise <= self._chain.most_noise]
-        now = search.price(order, places).pace.interval
-        for found in sorted(moves, key=lambda found: found.pace.interval):
-            if found.pace.interval < _NEARLY * now:
+        moves = [found for found in moves if found.noise <= self._losses.most_noise]
+        now = search.price(order, places).throughput.interval
+        for found in sorted(moves, key=lambda found: found.throughput.interval):
+            if found.throughput.interval < _NEARLY * now:
                 yield replace(best, split=found.mapping.split)
 
     def _other_precisions(self) -> Iterator[Setting]:
         """The model may be wrong about what INT8 gains, so change one stage at a time."""
-        best, search = self._best, self._search(Ring())
+        best, search = self._best, self._search(InFlight())
         if (places := places_of(best, self._chain)) is None:
             return
         now = best.stages(self._chain.precision)
@@ -185,7 +181,7 @@ class Tuner:
             changes = sum(a.precision != b.precision for a, b in zip(order, now))
             if (
                 changes == 1
-                and (found := search.price(order, places)).noise <= self._chain.most_noise
+                and (found := search.price(order, places)).noise <= self._losses.most_noise
             ):
                 yield replace(self._setting(found.mapping, best.buffers), streams=best.streams)
 
@@ -219,9 +215,9 @@ class Tuner:
             self._best, split=mapping.split, streams=streams, buffers=buffers, precisions=own
         )
 
-    def _search(self, ring: Ring) -> Search:
+    def _search(self, in_flight: InFlight) -> Search:
         model = CostModel(self._target).corrected(self._study.corrections, self._study.precision)
-        return Search(self._chain, model, ring)
+        return Search(self._chain, model, in_flight, losses=self._losses)
 
     # Measuring
 

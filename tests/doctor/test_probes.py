@@ -5,12 +5,12 @@ import json
 import onnx
 import pytest
 
-from jedic.compiler.options import Options
 from jedic.doctor.probes import timings, trials, verdicts
 from jedic.doctor.probes.probe import Comparison
 from jedic.doctor.probes.rewrites import PATTERNS
 from jedic.doctor.report import all_probes
 from jedic.errors import JedicError
+from jedic.options import Options
 from jedic.passes import simplify
 from jedic.passes.dla import rules
 from jedic.passes.dla.rewrites import REWRITES, rewrite_for_dla

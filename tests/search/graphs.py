@@ -1,9 +1,11 @@
 """Small networks for the search's tests. Their weights are zero."""
 
 import random
+from dataclasses import replace
 
-from jedic.compiler.compilation import Compilation
-from jedic.compiler.planning import search_space
+from jedic.compiler.compilation import Extent
+from jedic.compiler.decisions import planner_for
+from jedic.compiler.driver import dry_run
 from tools.networks import Net
 
 
@@ -38,4 +40,5 @@ def convolutions(count=8, channels=128, size=52, batch=1):
 
 
 def space_of(graph, target, options):
-    return search_space(Compilation(graph, target, options))
+    with dry_run(graph, target, replace(options, verify=False)) as c:
+        return planner_for(c.run(Extent.SOURCE)).space

@@ -3,7 +3,7 @@ import json
 import pytest
 
 import jedic
-from jedic.compiler.options import Options
+from jedic.options import Options
 from jedic.report.inspection import inspect_model
 from tests.search.graphs import convolutions, random_network
 from tools import networks
@@ -129,3 +129,19 @@ def test_a_network_of_one_node_has_one_stage_and_a_finite_estimate(op):
     report = plan(net.finish(net.op(op, net.input))).report
     assert report.split == "gpu"
     assert 0 < report.estimated_fps <= 1e6
+
+
+@pytest.mark.parametrize("split", [None, "auto", "gpu:gpu"])
+def test_batch_auto_is_as_large_as_pays_within_the_latency(split):
+    def chosen(**options):
+        found = plan("zoo:shapes", target="orin-nano", split=split, batch="auto", **options)
+        return found.recipe["batch"], found.report
+
+    batch, free = chosen()
+    alone = plan("zoo:shapes", target="orin-nano", split=split or "gpu").report
+    assert (batch > 1, free.estimated_fps > 1.5 * alone.estimated_fps) == (True, True)
+    smaller, tight = chosen(max_latency=free.estimated_latency_ms / 8)
+    assert 1 <= smaller < batch
+    assert tight.estimated_latency_ms <= free.estimated_latency_ms / 8
+    with pytest.raises(jedic.InputError, match="no mapping is estimated to stay within"):
+        chosen(max_latency=1e-3)

@@ -3,7 +3,7 @@ import pytest
 
 from jedic.mapping import Assignment
 from jedic.passes.int8.scheme import rounded_tensors
-from jedic.search.costs import CostModel, Edges, Ring
+from jedic.search.costs import CostModel, Edges, InFlight
 from jedic.search.profiles import Corrections
 from jedic.search.work import count_work, steps_of
 from jedic.targets import TARGETS
@@ -157,14 +157,14 @@ def test_what_was_never_fitted_has_the_widest_spread():
 
 
 @pytest.mark.parametrize(
-    ("ring", "pace"),
+    ("in_flight", "throughput"),
     [
-        (Ring(), (2, 8, 4)),
-        (Ring(buffers=1), (5, 5, 1)),
-        (Ring(max_latency=7), (2, 6, 3)),
-        (Ring(max_latency=5), (2.5, 5, 2)),
-        (Ring(max_latency=4.5), (np.inf, 5, 2)),
+        (InFlight(), (2, 8, 4)),
+        (InFlight(buffers=1), (5, 5, 1)),
+        (InFlight(max_latency=7), (2, 6, 3)),
+        (InFlight(max_latency=5), (2.5, 5, 2)),
+        (InFlight(max_latency=4.5), (np.inf, 5, 2)),
     ],
 )
-def test_the_ring_trades_throughput_for_latency(ring, pace):
-    assert ring.pace([Assignment(("gpu",), precision="fp16")], 2.0, 5.0) == pace
+def test_the_ring_trades_throughput_for_latency(in_flight, throughput):
+    assert in_flight.throughput([Assignment(("gpu",), precision="fp16")], 2.0, 5.0) == throughput

@@ -5,19 +5,20 @@ import random
 import numpy as np
 import pytest
 
-from jedic.compiler.options import Options
 from jedic.ir import Graph
 from jedic.ir.nodes import layer_of
 from jedic.mapping import Cut, Mapping
+from jedic.options import Options
 from jedic.passes.dla.fitting import slow_heads
 from jedic.passes.dla.loadables import loadables
 from jedic.passes.dla.rules import refusal
 from jedic.passes.partition.cuts import tag_stages
 from jedic.passes.partition.stages import StageGraph, split_stages
 from jedic.search import chain as chains
-from jedic.search.costs import CostModel, Ring
+from jedic.search.costs import CostModel, InFlight
 from jedic.search.cuts import Found, Search
 from jedic.search.estimate import Workload
+from jedic.search.losses import LossModel
 from jedic.search.work import float_layers
 from jedic.targets import TARGETS
 from tests.search.graphs import convolutions, random_network, space_of
@@ -25,7 +26,7 @@ from tests.search.graphs import convolutions, random_network, space_of
 XAVIER = TARGETS["xavier"]
 
 
-def every_mapping(space, model, ring):
+def every_mapping(space, model, in_flight):
     """Really cut the graph in every way, and price the pieces. No table of the search is used."""
     graph, dla = space.graph, space.chain.dla
     for count in range(5):
@@ -42,12 +43,12 @@ def every_mapping(space, model, ring):
                 ]
                 illegal = any(bad and stage.on_dla for bad, stage in zip(refused, order))
                 if not illegal and max(loaded) <= dla.loadables_per_core:
-                    pace = (
+                    throughput = (
                         Workload([*map(StageGraph, parts, order)], float_layers(graph))
-                        .estimate(model, ring)
-                        .pace
+                        .estimate(model, in_flight)
+                        .throughput
                     )
-                    yield Found(Mapping(order, cuts), pace)
+                    yield Found(Mapping(order, cuts), throughput)
 
 
 @pytest.mark.parametrize(
@@ -60,30 +61,35 @@ def test_the_search_equals_the_exhaustive_optimum(seed):
         max_loadables=chance.choice([1, 2, 16]), streams=chance.choice([None, None, 2])
     )
     space, model = space_of(random_network(seed), target, options), CostModel(target)
-    alone = Search(space.chain, model, Ring()).best(space.orders[0]).pace.interval
-    ring = chance.choice(
-        [Ring(), Ring(), Ring(buffers=2), Ring(max_latency=alone * chance.uniform(1.3, 4))]
+    alone = Search(space.chain, model, InFlight()).best(space.orders[0]).throughput.interval
+    in_flight = chance.choice(
+        [
+            InFlight(),
+            InFlight(),
+            InFlight(buffers=2),
+            InFlight(max_latency=alone * chance.uniform(1.3, 4)),
+        ]
     )
 
     best = {}
-    for found in every_mapping(space, model, ring):
+    for found in every_mapping(space, model, in_flight):
         order = tuple(stage.devices for stage in found.mapping.stages)
         best[order] = min(found.score, best.get(order, math.inf))
     expected = sorted(score for score in best.values() if score < math.inf)[:4]
 
-    ranking = Search(space.chain, model, ring).ranked(space.orders, 4)
+    ranking = Search(space.chain, model, in_flight).ranked(space.orders, 4)
     assert [found.score for found in ranking] == pytest.approx(expected, rel=1e-6)
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_no_bound_hides_the_best_cuts_of_a_longer_network(seed):
     space = space_of(random_network(seed, layers=16), XAVIER, Options())
-    search, last = Search(space.chain, CostModel(XAVIER), Ring()), space.chain.places - 1
+    search, last = Search(space.chain, CostModel(XAVIER), InFlight()), space.chain.places - 1
     for order in [order for order in space.orders if len(order) == 4][seed::5]:
         cuts = itertools.combinations(range(1, last), 3)
-        least = min(search.price(order, [0, *places, last]).pace.interval for places in cuts)
+        least = min(search.price(order, [0, *places, last]).throughput.interval for places in cuts)
         found = search.best(order)
-        assert (found.pace.interval if found else math.inf) == pytest.approx(least)
+        assert (found.throughput.interval if found else math.inf) == pytest.approx(least)
 
 
 def test_the_graph_is_not_copied_for_each_candidate(monkeypatch):
@@ -91,8 +97,8 @@ def test_the_graph_is_not_copied_for_each_candidate(monkeypatch):
     monkeypatch.setattr(Graph, "subgraph", lambda *given: copies.append(1) or subgraph(*given))
 
     space = space_of(convolutions(20), XAVIER, Options())
-    assert len(Search(space.chain, CostModel(XAVIER), Ring()).ranked(space.orders, 4)) == 4
-    assert len(copies) == 2  # to simplify, and to rewrite
+    assert len(Search(space.chain, CostModel(XAVIER), InFlight()).ranked(space.orders, 4)) == 4
+    assert len(copies) == 4  # the user's own, to simplify, as the baseline, and to rewrite
 
 
 def test_a_very_long_network_is_cut_at_fewer_places(monkeypatch):
@@ -113,8 +119,8 @@ def test_the_search_over_precisions_equals_the_exhaustive_optimum(seed):
     )
     chain = space.chain
     harm = chance.exponential(size=chain.layer_count) ** 2
-    chain.noise = {"gpu": harm * chance.random(len(harm)), "dla": harm}
-    chain.most_noise = chance.uniform(0.1, 0.8) * harm.sum()
+    noises = {"gpu": harm * chance.random(len(harm)), "dla": harm}
+    losses = LossModel(noises, 1, (chance.uniform(0.1, 0.8) * harm.sum()) ** 0.5)
     heads = {layer_of(node) for node in slow_heads(space.graph, space.graph.nodes, chain.dla)}
 
     def is_allowed(mapping):
@@ -124,13 +130,15 @@ def test_the_search_over_precisions_equals_the_exhaustive_optimum(seed):
             for x, i, j in zip(mapping.stages, ends, ends[1:])
             if x.precision == "int8"
         ]
-        noise = sum(chain.noise["dla" if x.on_dla else "gpu"][span].sum() for x, span in in_int8)
-        return noise <= chain.most_noise and not any(
+        noise = sum(noises["dla" if x.on_dla else "gpu"][span].sum() for x, span in in_int8)
+        return noise <= losses.most_noise and not any(
             x.on_dla and heads & {*span} for x, span in in_int8
         )
 
-    expected = min(x.score for x in every_mapping(space, model, Ring()) if is_allowed(x.mapping))
+    expected = min(
+        x.score for x in every_mapping(space, model, InFlight()) if is_allowed(x.mapping)
+    )
 
-    (found,) = Search(chain, model, Ring()).ranked(space.orders, 1)
+    (found,) = Search(chain, model, InFlight(), losses=losses).ranked(space.orders, 1)
     assert found.score == pytest.approx(expected, rel=1e-6)
     assert is_allowed(found.mapping)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from jedic import InputError
-from jedic.compiler.options import Options
+from jedic.options import Options
 from jedic.report.inspection import inspect_model
 from jedic.search.profiles import read_studies, write_studies
 from tests.search.graphs import convolutions

@@ -8,7 +8,7 @@ import pytest
 import jedic
 from jedic.compiler import preparation
 from jedic.ir.nodes import PRECISION
-from jedic.passes.int8.survey import Survey
+from jedic.search.losses import LossModel
 from tests.graphs import devices, kernel, noise, parse
 from tests.search.graphs import convolutions
 from tests.search.test_auto import plan
@@ -16,7 +16,7 @@ from tests.search.test_auto import plan
 SAMPLES = noise(4, 32, 40, 40)
 
 
-def harmful_start():
+def sensitive_start():
     """The second layer reads a channel 300 times the rest, past an Abs that stops any gain."""
     scale = np.array([300] + [1] * 31, np.float32).reshape(32, 1, 1, 1)
     lines = ["a = Conv(x, up) b = Abs(a) q0 = Conv <pads = [1, 1, 1, 1]> (b, undo)"]
@@ -30,9 +30,13 @@ def harmful_start():
     return parse("float[1, 32, 40, 40] x", f"{' '.join(lines)} y = Conv(q3, last)", **weights)
 
 
-def test_precision_auto_keeps_the_harmful_start_in_fp16_and_shows_the_trade(build, cli):
+def test_precision_auto_keeps_the_sensitive_start_in_fp16_and_shows_the_trade(build, cli):
     bundle = build(
-        harmful_start(), target="orin-nano", precision="auto", calibration=iter(SAMPLES), exact=True
+        sensitive_start(),
+        target="orin-nano",
+        precision="auto",
+        calibration=iter(SAMPLES),
+        exact=True,
     )
 
     report, stages = bundle.manifest.report, bundle.manifest.stages
@@ -50,24 +54,26 @@ def test_precision_auto_keeps_the_harmful_start_in_fp16_and_shows_the_trade(buil
 
 def test_with_the_users_cuts_only_the_precisions_are_chosen(build):
     options = {"precision": "auto", "calibration": SAMPLES, "exact": True, "target": "xavier"}
-    bundle = build(harmful_start(), "gpu:dla@layer1", **options)
+    bundle = build(sensitive_start(), "gpu:dla@layer1", **options)
     assert [(x.devices, x.precision) for x in bundle.manifest.stages] == [
         (["gpu"], "fp16"),
         (["dla0"], "int8"),
     ]
 
 
-def test_a_loss_that_the_survey_did_not_foresee_ends_in_float(build, monkeypatch):
-    monkeypatch.setattr(Survey, "most_noise", np.inf)
+@pytest.mark.parametrize("split", [None, "gpu", "gpu:gpu@layer1"])
+def test_a_loss_that_the_search_did_not_foresee_ends_in_float(build, monkeypatch, split):
+    monkeypatch.setattr(LossModel, "most_noise", np.inf)
     options = {"precision": "auto", "calibration": SAMPLES, "exact": True, "max_loss": 1e-7}
-    manifest = build(harmful_start(), target="orin-nano", **options).manifest
-    assert [stage.precision for stage in manifest.stages] == ["fp16"]
+    manifest = build(sensitive_start(), split, target="orin-nano", **options).manifest
+    assert {stage.precision for stage in manifest.stages} == {"fp16"}
+    assert "more accuracy than --max-loss allows" in manifest.report.advice[0]
     assert manifest.report.error < 1e-5
 
 
 def test_precision_auto_needs_images_to_compile_and_says_what_it_assumes_without(build):
     with pytest.raises(jedic.InputError, match="--calibration"):
-        build(harmful_start(), precision="auto")
+        build(sensitive_start(), precision="auto")
     assert "taken to lose nothing" in plan(convolutions(), precision="auto").report.advice[0]
 
 

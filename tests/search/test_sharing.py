@@ -10,8 +10,8 @@ import pytest
 import jedic
 from jedic.apps import Instance, run_instances
 from jedic.apps.evaluation.shapes import write_dataset
-from jedic.compiler.options import Options
-from jedic.search.costs import CostModel, Ring
+from jedic.options import Options
+from jedic.search.costs import CostModel, InFlight
 from jedic.search.cuts import Search
 from jedic.search.sharing import offers, share, sharing_orders
 from jedic.targets import TARGETS
@@ -22,7 +22,7 @@ BOARD = TARGETS["xavier-nx"]
 
 def every_load(space, model):
     """Return the loads and loadables of every short mapping, with none left out as beaten."""
-    search, last, rows = Search(space.chain, model, Ring()), space.chain.places - 1, []
+    search, last, rows = Search(space.chain, model, InFlight()), space.chain.places - 1, []
     for order in set(sharing_orders(space, model)):
         for cuts in itertools.combinations(range(1, last), len(order) - 1):
             places = [0, *cuts, last]

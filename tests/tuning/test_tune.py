@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 
 import jedic
-from jedic.compiler.options import Options
-from jedic.passes.int8.calibration import Calibrator
+from jedic.options import Options
+from jedic.passes.int8.quantizer import Quantizer
 from jedic.search import profiles as measurements
 from jedic.search.profiles import read_studies
 from jedic.tuning import tune
@@ -76,8 +76,13 @@ def test_precision_auto_is_tuned_with_one_calibration_for_all_trials(
     cli, model, board, trials, tmp_path, monkeypatch
 ):
     np.save("frames.npy", noise(4, *jedic.load(model).inputs[0].shape[1:]))
-    calibrations, start = [], Calibrator.__init__
-    monkeypatch.setattr(Calibrator, "__init__", lambda *a, **k: calibrations.append(start(*a, **k)))
+    calibrations, apply = [], Quantizer.apply
+
+    def counted(self, *given, weights):
+        calibrations.extend([self] * (weights and bool(self.data.samples)))
+        return apply(self, *given, weights=weights)
+
+    monkeypatch.setattr(Quantizer, "apply", counted)
     trials(16)
 
     out = cli(
@@ -88,7 +93,7 @@ def test_precision_auto_is_tuned_with_one_calibration_for_all_trials(
     builds = {trial.setting.build for trial in study.trials}
     assert {"fp16", "int8"} <= {each for _, own in builds for each in own or ["int8"]}
     assert len(builds) > 2
-    assert len(calibrations) <= 3  # for the survey, the trials and the winner
+    assert len(calibrations) <= 2  # for the trials and the winner
     stages = jedic.Bundle("net.jedic").manifest.stages
     assert f"--precision {':'.join(stage.precision for stage in stages)}" in out
 

@@ -1,8 +1,8 @@
 import pytest
 
 from jedic import JedicError
-from jedic.compiler.options import Options
 from jedic.mapping import Split, parse_split
+from jedic.options import Options
 from jedic.search.profiles import Setting, Study
 from jedic.tuning.corrections import probe
 from jedic.tuning.tuner import Goal, Tunable, Tuner

@@ -48,28 +48,23 @@ class Scorecard:
 
     def scores(self) -> dict[str, float]:
         """Return each measure for which the images hold any evidence."""
-        totals = self._totals(np.ones((1, len(self)), int))
+        names = dict.fromkeys(name for marks in self._images for name in marks)
+        totals = {name: self._total(name, np.ones((1, len(self)), int)) for name in names}
         return {name: float(total) for name, (total,) in totals.items() if not np.isnan(total)}
 
     def cases(self, measure: str) -> float:
         return sum(marks[measure].cases for marks in self._images if measure in marks)
 
-    def resampled(self, draws: int = 200) -> dict[str, Array]:
-        """Return each measure's bootstrap. Cards of equal length draw the same images."""
-        if not self._images:
-            return {}
+    def resampled(self, measure: str, draws: int = 200) -> Array:
+        """Return a measure's bootstrap. Cards of equal length draw the same images."""
         chances = np.full(len(self), 1 / len(self))
-        totals = self._totals(np.random.default_rng(0).multinomial(len(self), chances, draws))
-        return {name: total for name, total in totals.items() if not np.isnan(total).all()}
+        return self._total(measure, np.random.default_rng(0).multinomial(len(self), chances, draws))
 
-    def _totals(self, counts: Array) -> dict[str, Array]:
-        totals = {}
-        for name in dict.fromkeys(name for marks in self._images for name in marks):
-            having = [name in marks for marks in self._images]
-            own = [marks[name] for marks in self._images if name in marks]
-            with np.errstate(invalid="ignore"):
-                totals[name] = own[0].total(own, counts[:, having])
-        return totals
+    def _total(self, measure: str, counts: Array) -> Array:
+        having = [measure in marks for marks in self._images]
+        own = [marks[measure] for marks in self._images if measure in marks]
+        with np.errstate(invalid="ignore"):
+            return own[0].total(own, counts[:, having])
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,6 @@ from jedic.passes.partition.placement import as_stages, into_phases, kind_of_sta
 from jedic.passes.partition.stages import StageGraph, split_stages
 from jedic.search.costs import CostModel
 from jedic.search.estimate import record_estimates
-from jedic.targets import find_target
 from jedic.wording import layer_ranges
 
 _log = logging.getLogger(__name__)
@@ -80,7 +79,7 @@ def move_to_cpu(
 def _estimate_again(draft: Draft, manifest: Manifest) -> None:
     """The GPU alone would fall back too, so the comparison with it is dropped."""
     stages = [StageGraph(load(draft.folder / s.onnx), s.assignment) for s in manifest.stages]
-    record_estimates(manifest, stages, CostModel(find_target(manifest.target)), None)
+    record_estimates(manifest, stages, CostModel.of(manifest), ())
 
 
 def _with_readers_of_constants(

@@ -15,12 +15,13 @@ from jedic.bundle.manifest import Manifest
 from jedic.bundle.reader import Bundle
 from jedic.compiler.build.plans import PlanBuilder
 from jedic.compiler.build.rounding import record_rounding
-from jedic.compiler.options import Options
 from jedic.errors import InputError, JedicError, Unavailable
 from jedic.files import StrPath
 from jedic.limits import whole_number
+from jedic.options import Options
 from jedic.progress import Progress, no_progress
 from jedic.runtime.loading import plan_kinds
+from jedic.runtime.plugins import onnxruntime_plugins
 from jedic.runtime.registry import backend_name, find_loader
 from jedic.targets import find_target
 
@@ -58,7 +59,7 @@ def build(
     options = Options(strict=strict, timing_cache=timing_cache, plugins=plugins, progress=progress)
     with Draft(given) as draft:
         with given.held():
-            for file in manifest.files:
+            for file in given.files:
                 if not file.startswith("plans/"):
                     draft.keep(file)
         PlanBuilder(
@@ -72,7 +73,7 @@ def build_plans(draft: Draft, manifest: Manifest, options: Options) -> None:
     if not any(map(plan_kinds, manifest.stages)):
         return
     # Here, since the board's power mode may be one in which ONNX Runtime aborts.
-    record_rounding(draft.folder, manifest, options.libraries)
+    record_rounding(draft.folder, manifest, onnxruntime_plugins(options.plugins))
     name = backend_name(manifest, options.backend)
     try:
         backend = _usable_backend(manifest, name)

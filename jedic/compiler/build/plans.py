@@ -22,14 +22,14 @@ from jedic.compiler.build.cpu_fallback import move_to_cpu
 from jedic.compiler.build.layouts import choose_layouts, choose_sram, find_images
 from jedic.compiler.build.retries import StageBuilder, Unbuildable
 from jedic.compiler.build.rounding import record_rounding
-from jedic.compiler.options import Options
 from jedic.errors import InputError, JedicError, listed
 from jedic.files import cache_folder, sha256, write_bytes
 from jedic.mapping import kind_of
 from jedic.models import load
+from jedic.options import Options
 from jedic.runtime import loadables
 from jedic.runtime.loading import plan_kinds
-from jedic.runtime.plugins import backend_plugins
+from jedic.runtime.plugins import backend_plugins, onnxruntime_plugins
 
 _SCRATCH = "plans/scratch"
 
@@ -55,6 +55,7 @@ class PlanBuilder:
         self._draft, self._manifest, self._options = draft, manifest, options
         self._name, self._backend, self._identity = name, backend, backend.identity()
         self._plugins = backend_plugins(options.plugins)
+        self._libraries = onnxruntime_plugins(options.plugins)
         self._previous = self._previous_plans() if reuse else {}
         self._ready: dict[str, Plan] = {}  # by digest; each lies in the scratch folder under it
         self._refused: set[str] = set()
@@ -86,7 +87,7 @@ class PlanBuilder:
         shutil.rmtree(self._draft.folder / _SCRATCH, ignore_errors=True)
         self._check_loadables()
         if any(plan.built_from not in self._previous for plan in plans.values()):
-            record_rounding(self._draft.folder, self._manifest, self._options.libraries)
+            record_rounding(self._draft.folder, self._manifest, self._libraries)
 
     def _plan(self, index: int, kind: str) -> Plan:
         stage = self._manifest.stages[index]
@@ -190,7 +191,7 @@ class PlanBuilder:
         if self._refused.issuperset(refusal.reasons):  # lowering made them, so they cannot move
             raise JedicError(message, _keep_log(index, job), "Try another --precision.")
         self._refused.update(refusal.reasons)
-        move_to_cpu(self._draft, self._manifest, index, refusal.reasons, self._options.libraries)
+        move_to_cpu(self._draft, self._manifest, index, refusal.reasons, self._libraries)
         self._images = find_images(self._draft.folder, self._manifest)
 
     def _report_changes(self, index: int, plan: Plan) -> None:

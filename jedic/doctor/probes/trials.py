@@ -27,7 +27,7 @@ from jedic.doctor.probes.sketches import Sketch
 from jedic.ir import Graph
 from jedic.ir.nodes import STAGE, is_float, reads, writes
 from jedic.passes.dla.rules import refusal
-from jedic.passes.int8.cache import Table
+from jedic.passes.int8.cache import RangeTable
 from jedic.passes.int8.scheme import apply_scheme, choose_scheme, int8_rules
 from jedic.runtime.pipeline import Pipeline
 
@@ -146,7 +146,7 @@ def set_ranges(c: Compilation, ranges: Mapping[str, float]) -> None:
     rules = [int8_rules(stage) for stage in c.assignments]
     scheme = choose_scheme(c.graph, lambda node: rules[node.attrs[STAGE]], ranges, {})
     apply_scheme(c.graph, scheme)
-    c.table, c.simplified = Table(ranges), None  # or the estimate would take the heads for FP16
+    c.table = RangeTable(ranges)
 
 
 def placement(manifest: Manifest) -> Facts:

@@ -18,8 +18,8 @@ from jedic.ir import Graph
 from jedic.ir.names import all_tensors
 from jedic.ir.nodes import LAYER, PRECISION, STAGE, is_float, is_op, reads
 from jedic.mapping import Assignment
+from jedic.options import Options, Recipe
 from jedic.passes.embed.columns import Columns
-from jedic.passes.embed.options import EmbedOptions
 from jedic.passes.embed.pixels import RESIZES, take_pixels
 from jedic.passes.embed.tails import Tail, build_tail
 from jedic.passes.int8.scheme import MOVES_VALUES
@@ -52,14 +52,14 @@ def embed(
     names: StrPath | Sequence[str] | None = None,
 ) -> None:
     """Make a graph take BGR bytes and give its few best results. The keywords are `compile`'s."""
-    options = EmbedOptions.of(frame_size, top_k)
+    options = Options(frame_size=frame_size, top_k=top_k)
     graph.refresh()
     model = outline(graph, None, app, app_options, names)
     check_embeddable(model, options)
     add_ends(graph, model, options)
 
 
-def check_embeddable(model: Outline, options: EmbedOptions) -> None:
+def check_embeddable(model: Outline, options: Recipe) -> None:
     app, name = model.app, model.manifest.application_name
     if app.model.embedding is not None:
         raise InputError("this model has been through --embed already.", "Leave --embed out.")
@@ -84,7 +84,7 @@ def check_embeddable(model: Outline, options: EmbedOptions) -> None:
 
 
 def embed_stages(
-    graph: Graph, model: Outline, options: EmbedOptions, assignments: Sequence[Assignment]
+    graph: Graph, model: Outline, options: Recipe, assignments: Sequence[Assignment]
 ) -> list[Assignment]:
     """Join the head and tail to the first and last stage. Beside a DLA, they get GPU stages."""
     last, placed = len(assignments) - 1, read_placement(graph, assignments)
@@ -102,7 +102,7 @@ def embed_stages(
 def add_ends(
     graph: Graph,
     model: Outline,
-    options: EmbedOptions,
+    options: Recipe,
     may_move: Callable[[gs.Node], bool] = lambda node: True,
 ) -> Added:
     """Leave the task, with its embedding, in the metadata. The tail takes in what `may_move`."""

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Iterable, Mapping, Sequence
 
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from jedic.apps.tasks.preprocessing import ImageShape
 from jedic.arrays import Array
-from jedic.bundle.report import Lift
+from jedic.bundle.report import Widening
 from jedic.errors import JedicError
 from jedic.ir import Graph
 from jedic.ir.nodes import PRECISION, elements, is_float, is_op, layer_of, reads, writes
@@ -22,52 +24,61 @@ _STANDS_FOR_INFINITY = 1e9  # masks and open bounds, which may saturate
 
 
 def keep_in_fp32(
-    graph: Graph,
-    nodes: Sequence[gs.Node],
-    frames: Sequence[Mapping[str, Array]],
-    plugins: Sequence[str],
-) -> list[Lift]:
-    """Tag those of `nodes` that FP16 would spoil. Without frames, judge by the weights alone."""
-    try:
-        found = find_overflows(graph, nodes, frames if nodes else (), plugins)
-    except JedicError:  # a custom operator that ONNX Runtime lacks
-        found = find_overflows(graph, nodes, ())
-    lifts = []
+    graph: Graph, nodes: Sequence[gs.Node], largest: Mapping[str, float]
+) -> list[Widening]:
+    """Tag those of `nodes` that FP16 would spoil, by weights and tensors' `largest` values."""
+    found = find_overflows(nodes, largest)
+    widened = []
     if found:
         _, name, size = max(found, key=lambda entry: entry[2])
         reason = f"would overflow FP16 ({name} reaches {size:.3g}; FP16 ends at {FP16_MAX:g})"
-        lifts.append(_lift([node for node, _, _ in found], reason))
+        widened.append(_widen([node for node, _, _ in found], reason))
     narrow = {id(node) for node in nodes}
     if counting := [node for node in find_index_arithmetic(graph.nodes) if id(node) in narrow]:
         reason = "they hold indices as floats, and FP16 has whole numbers only up to 2048"
-        lifts.append(_lift(counting, reason))
-    return lifts
+        widened.append(_widen(counting, reason))
+    return widened
 
 
-def _lift(nodes: Sequence[gs.Node], reason: str) -> Lift:
+def _widen(nodes: Sequence[gs.Node], reason: str) -> Widening:
     for node in nodes:
         node.attrs[PRECISION] = "fp32"
-    return Lift(layers=sorted({layer_of(node) or 0 for node in nodes}), to="fp32", reason=reason)
+    return Widening(
+        layers=sorted({layer_of(node) or 0 for node in nodes}), to="fp32", reason=reason
+    )
+
+
+def largest_values(
+    graph: Graph, frames: Iterable[Mapping[str, Array]], plugins: Sequence[str]
+) -> dict[str, float]:
+    """Return each float tensor's largest magnitude, or none if a custom operator cannot run."""
+    touched = (tensor for node in graph.nodes for tensor in (*reads(node), *writes(node)))
+    largest: dict[str, float] = {}
+    with suppress(JedicError):
+        observer = Observer(
+            graph, {t.name for t in touched if is_float(t) and t.dtype == np.float32}, plugins
+        )
+        for name, values in (each for frame in frames for each in observer.run(frame)):
+            largest[name] = max(largest.get(name, 0), largest_magnitude(values))
+    return largest
+
+
+def with_pixel_values(frame: Mapping[str, Array]) -> list[dict[str, Array]]:
+    """Return the frame with its pictures from 0 to 255 instead of to 1, if it has any."""
+    floats = {name: values for name, values in frame.items() if values.dtype.kind == "f"}
+    pictures = {
+        name: 255 * values for name, values in floats.items() if ImageShape.of(values.shape)
+    }
+    return [{**frame, **pictures}] if pictures else []
 
 
 def find_overflows(
-    graph: Graph,
-    nodes: Sequence[gs.Node],
-    frames: Iterable[Mapping[str, Array]],
-    plugins: Sequence[str] = (),
+    nodes: Sequence[gs.Node], largest: Mapping[str, float]
 ) -> list[tuple[gs.Node, str, float]]:
     """Return those of `nodes` that touch a tensor too large for FP16, with its name and size."""
-    touched = (tensor for node in nodes for tensor in (*reads(node), *writes(node)))
-    watched = {t.name for t in touched if is_float(t) and t.dtype == np.float32}
-    largest: dict[str, float] = {}
-    observer = None
-    for frame in frames:
-        observer = observer or Observer(graph, watched, plugins)
-        for name, values in observer.run(frame):
-            largest[name] = max(largest.get(name, 0), largest_magnitude(values) * _HEADROOM)
     found = []
     for node in nodes:
-        sizes = {t.name: largest.get(t.name, 0) for t in (*node.inputs, *node.outputs)}
+        sizes = {t.name: largest.get(t.name, 0) * _HEADROOM for t in (*node.inputs, *node.outputs)}
         constants = (t for t in node.inputs if isinstance(t, gs.Constant) and t.dtype == np.float32)
         sizes.update({tensor.name: largest_magnitude(tensor.values) for tensor in constants})
         name = max(sizes, key=sizes.__getitem__)

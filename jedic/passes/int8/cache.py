@@ -1,7 +1,7 @@
 """A network's table of INT8 ranges, to and from TensorRT's calibration caches.
 
 Caches that we write also hold entries that name no tensor, and that TensorRT so ignores: marks of
-the model's weights, the layers that were kept in FP16, and the channels' gains.
+the model's weights, the layers that were kept in FP16, and the channels' factors.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ _AGAIN = "Give the cache as it was written, or calibrate from images."
 _MARK = "jedic-model-"
 _FP16_LAYER = "jedic-fp16-layer"
 _SIZE = "jedic-size-"
-_GAIN = re.compile(r"jedic-(gain|turn)-([0-9]{1,6})-(.+)")  # a turn is a negative gain
+_FACTOR = re.compile(r"jedic-(gain|turn)-([0-9]{1,6})-(.+)")  # a turn is a negative factor
 _SAME_SIZE = 1e-3  # another machine may round a fused batch norm otherwise
 
 
@@ -86,16 +86,16 @@ def _without_comment(line: str) -> str:
     return match[1] if match else line
 
 
-class Table(NamedTuple):
+class RangeTable(NamedTuple):
     ranges: Mapping[str, float]
     fp16_layers: Sequence[int] = ()
     origin: str = ""  # in words
     mark: str | None = None
     sizes: Mapping[str, float] = {}
-    gains: Mapping[str, Array] = {}
+    factors: Mapping[str, Array] = {}
 
 
-def read_table(calibration: Any, graph: Graph) -> Table | None:
+def read_table(calibration: Any, graph: Graph) -> RangeTable | None:
     """Return the table if `calibration` is a cache or a dict of ranges, and None for samples."""
     if isinstance(calibration, Mapping):
         numbers = calibration and all(isinstance(v, Real) for v in calibration.values())
@@ -105,42 +105,44 @@ def read_table(calibration: Any, graph: Graph) -> Table | None:
     entries = read_cache(path)
     ranges = {name: value for name, value in entries.items() if not name.startswith("jedic-")}
     layers = (re.fullmatch(_FP16_LAYER + "([0-9]{1,9})", name) for name in entries)
-    return Table(
+    return RangeTable(
         rename_ranges(graph, ranges, path),
         [int(match[1]) for match in layers if match],
         f"the calibration cache {path.name}",
         next((name for name in entries if name.startswith(_MARK)), None),
         {name: value for name, value in entries.items() if name.startswith(_SIZE)},
-        _read_gains(entries),
+        _read_factors(entries),
     )
 
 
-def _read_gains(entries: Mapping[str, float]) -> dict[str, Array]:
+def _read_factors(entries: Mapping[str, float]) -> dict[str, Array]:
     found: dict[str, dict[int, float]] = {}
     for key, value in entries.items():
-        if value and (match := _GAIN.fullmatch(key)):
+        if value and (match := _FACTOR.fullmatch(key)):
             found.setdefault(match[3], {})[int(match[2])] = value if match[1] == "gain" else -value
     return {name: np.array([own[c] for c in sorted(own)]) for name, own in found.items()}
 
 
-def _given_table(ranges: Mapping[str, float]) -> Table:
+def _given_table(ranges: Mapping[str, float]) -> RangeTable:
     for name, value in ranges.items():
         if not 0 <= value < math.inf:
             raise InputError(
                 f"the range of {name!r} cannot be {value}.",
                 "Give each tensor's largest magnitude, as a finite number.",
             )
-    return Table({name: float(value) for name, value in ranges.items()}, origin="the given table")
+    return RangeTable(
+        {name: float(value) for name, value in ranges.items()}, origin="the given table"
+    )
 
 
-def write_table(path: Path, table: Table, tensorrt: Version | None) -> None:
+def write_table(path: Path, table: RangeTable, tensorrt: Version | None) -> None:
     notes = [table.mark, *(f"{_FP16_LAYER}{layer}" for layer in table.fp16_layers)]
-    gains = {
-        f"jedic-{'gain' if gain > 0 else 'turn'}-{channel}-{name}": abs(gain)
-        for name, own in table.gains.items()
-        for channel, gain in enumerate(own)
+    factors = {
+        f"jedic-{'gain' if factor > 0 else 'turn'}-{channel}-{name}": abs(factor)
+        for name, own in table.factors.items()
+        for channel, factor in enumerate(own)
     }
-    entries = {**table.ranges, **dict.fromkeys(filter(None, notes), 1.0), **table.sizes, **gains}
+    entries = {**table.ranges, **dict.fromkeys(filter(None, notes), 1.0), **table.sizes, **factors}
     write_cache(path, entries, tensorrt)
 
 
@@ -185,7 +187,7 @@ def weight_sizes(graph: Graph) -> dict[str, float]:
     return sizes
 
 
-def _has_other_sizes(table: Table, graph: Graph) -> bool:
+def _has_other_sizes(table: RangeTable, graph: Graph) -> bool:
     own = weight_sizes(graph) if table.sizes else {}
     return any(
         not math.isclose(own[key], table.sizes[key], rel_tol=_SAME_SIZE, abs_tol=1e-6)
@@ -193,7 +195,7 @@ def _has_other_sizes(table: Table, graph: Graph) -> bool:
     )
 
 
-def check_table_fits(table: Table, graph: Graph) -> None:
+def check_table_fits(table: RangeTable, graph: Graph) -> None:
     """Refuse another model's table, given the graph as simplified but not yet rewritten."""
     needed = list({node.inputs[0].name: None for node in graph.find(where=is_weighted)})
     missing = [name for name in needed if name not in table.ranges]

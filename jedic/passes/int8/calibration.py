@@ -1,51 +1,54 @@
-"""From samples or a table to a graph that quantizes well, with the range of each tensor."""
+"""From samples or a table to an equalized graph, with the range of each tensor."""
 
 from __future__ import annotations
 
-from functools import reduce
+from functools import cached_property, partial, reduce
 from itertools import chain
-from typing import Collection, Mapping, NamedTuple, Sequence
+from typing import Collection, Dict, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
 from jedic.arrays import Array, partwise_error
-from jedic.errors import InputError, JedicError, choose, listed
-from jedic.ir import Graph, order
-from jedic.ir.evaluate import exactness, open_session
+from jedic.errors import InputError, JedicError, listed
+from jedic.ir import Graph
+from jedic.ir.digests import content_digest
+from jedic.ir.evaluate import exactness
+from jedic.ir.observing import evaluate
 from jedic.ir.probes import fragile_tensors
 from jedic.ir.work import macs
-from jedic.passes.int8.balancing import Balancer
 from jedic.passes.int8.bounds import SIGMOID_RANGE, with_derived_ranges
-from jedic.passes.int8.cache import Table
-from jedic.passes.int8.channels import FIXED, Ties, apply_gains, gates
-from jedic.passes.int8.histograms import DEFAULT_METHOD, METHODS, Histogram
+from jedic.passes.int8.cache import RangeTable
+from jedic.passes.int8.channels import FIXED, ChannelGroups, gates, scale_channels
+from jedic.passes.int8.equalization import Equalization, Equalizer
+from jedic.passes.int8.histograms import METHODS, Histogram
 from jedic.passes.int8.importance import head_results
-from jedic.passes.int8.leaky import negative_channels, turn_channels
-from jedic.passes.int8.samples import Sample, SampleReader, spread, with_views
+from jedic.passes.int8.leaky import negate_channels, negative_channels
+from jedic.passes.int8.samples import Sample, SampleReader, augmented, identities, spread
 from jedic.passes.int8.scheme import DeviceOf, rounded_tensors
 from jedic.passes.int8.statistics import Statistics, gather, observe, require_finite
 
-_VIEWS = 8, 80  # the fewest and most frames that a fit sees
-_VIEW_MACS = 2e11  # between those, as many as this work pays for
+_FRAMES = 8, 80  # the fewest and most, with augmentations, that weights are reconstructed on
+_FRAME_MACS = 2e11  # between those, as many as this work pays for
 
 
 class Calibrated(NamedTuple):
     graph: Graph
-    ranges: dict[str, float]  # of its tensors, which have their gains. 0 if one was always zero
-    gains: dict[str, Array]
-    frames: Sequence[Sample] = ()  # to fit the weights on
+    ranges: dict[str, float]  # of its tensors, which have their factors. 0 if one was always zero
+    factors: dict[str, Array]
+    noise: Mapping[str, float] = {}  # that each rounded tensor is expected to cause
+    frames: Sequence[Sample] = ()  # to reconstruct the weights on
 
-    def table(self) -> Table:
-        """Describe it in terms of the graph without gains, for which the ranges then hold too."""
-        least = {name: float(np.abs(gains).min()) for name, gains in self.gains.items()}
+    def table(self) -> RangeTable:
+        """Describe it in terms of the graph without factors, for which the ranges then hold too."""
+        least = {name: float(np.abs(factors).min()) for name, factors in self.factors.items()}
         ranges = {name: value / least.get(name, 1) for name, value in self.ranges.items() if value}
-        return Table(ranges, gains=self.gains)
+        return RangeTable(ranges, factors=self.factors)
 
 
 class Calibrator:
     """Observes two halves of the samples apart, so that each can be judged by the other.
 
-    Unless it must be `exact`, it turns the graph's negative channels over.
+    It keeps `graph`, which must not change. `given` ranges overrule measured ones.
     """
 
     def __init__(
@@ -54,105 +57,132 @@ class Calibrator:
         device_of: DeviceOf,
         reader: SampleReader,
         frames: Sequence[Sample],
-        method: str | None,
+        given: Mapping[str, float],
+        method: str,
         *,
         exact: bool,
+        augment: bool = True,
     ) -> None:
-        self._device_of, self._reader = device_of, reader
-        self.method = choose(
-            "calibration method", method or DEFAULT_METHOD, (DEFAULT_METHOD, *METHODS)
-        )
-        affordable = _VIEW_MACS / max(sum(map(macs, graph.nodes)) / reader.batch, 1)
-        self._views = int(np.clip(affordable, *_VIEWS))
+        self._source, self._device_of, self._reader = graph, device_of, reader
+        self._frames, self._given, self._method, self._exact = frames, given, method, exact
+        affordable = _FRAME_MACS / max(sum(map(macs, graph.nodes)) / reader.batch, 1)
+        self._count = int(np.clip(affordable, *_FRAMES)) if augment else len(frames)
         self.halves = [half for half in (frames[::2], frames[1::2]) if half]
-        self._shown = [with_views(half, self._views // len(self.halves)) for half in self.halves]
-        self._turns = {}
-        if not exact:
-            shown = spread(with_views(frames, self._views), self._views)
-            self._turns = turn_channels(graph, negative_channels(graph, device_of, reader, shown))
-        self._statistics, cached = zip(*(gather(graph, reader, shown) for shown in self._shown))
-        self.was_cached = all(cached)
-        self.whole = reduce(_merged, self._statistics)
-        rounded = rounded_tensors(graph, device_of)
-        require_finite(graph, self.whole, rounded)
-        _refuse_all_zeros(
-            self.whole, [t.name for t in graph.inputs if t.name in rounded] or rounded
-        )
-        self._undone: set[str] | None = None
+        self._shown = [augmented(half, self._count // len(self.halves)) for half in self.halves]
+        rules = [*map(device_of, graph.nodes)]
+        self._key = content_digest(graph), rules, identities(frames), self._count, exact
 
-    def calibrate(
-        self, graph: Graph, given: Mapping[str, float], half: int | None = None
-    ) -> Calibrated:
-        """Give the graph, or a copy of it, its gains. With `given` ranges it must keep its own."""
-        statistics = self.whole if half is None else self._statistics[half]
+    def calibrate(self, graph: Graph, device_of: DeviceOf, half: int | None = None) -> Calibrated:
+        """Equalize a graph like ours, whose layers may have changed devices."""
         frames = [*chain(*self._shown)] if half is None else self._shown[half]
-        if self._undone is None and not given:
-            self._undone = Balancer(graph, self._device_of, self.whole).worthwhile_gates()
-        ties = Ties(graph, self._undone or ())
-        balance = Balancer(graph, self._device_of, statistics).balance(ties, frozen=bool(given))
-        before = graph.copy()
-        added = apply_gains(graph, balance.gains, self._device_of)
-        if half is None and balance.gains:
-            self._require_the_same(before, graph, balance.gains, frames[0])
-        ranges = {**balance.ranges, **dict.fromkeys(added, SIGMOID_RANGE)}
-        if self.method in METHODS:
-            ranges.update(self._by_method(graph, frames))
-        gains = _combined(self._turns, balance.gains)
-        return Calibrated(graph, {**ranges, **given}, gains, spread(frames, self._views))
+        signs = negate_channels(graph, self._negative)
+        rules = [*map(device_of, graph.nodes)]
+        key = "ranges", self._key, content_digest(graph), rules, self._given, self._method, half
+        equalize = partial(self._equalize, graph, device_of, frames, half)
+        factors, ranges, noise = self._reader.cache.remember(key, Equalization, equalize)
+        added = scale_channels(graph, factors, device_of)
+        ranges = {**dict.fromkeys(added, SIGMOID_RANGE), **ranges, **self._given}
+        factors = _combined(signs, factors)
+        return Calibrated(graph, ranges, factors, noise, spread(frames, self._count))
 
-    def _by_method(self, graph: Graph, frames: Sequence[Sample]) -> dict[str, float]:
-        seen = {name: Histogram() for name in rounded_tensors(graph, self._device_of)}
-        for name, values in observe(graph, seen, self._reader, [f for f in frames if not f.view]):
-            seen[name].add(values)
-        return {name: histogram.range(self.method) for name, histogram in seen.items()}
+    def peaks(self) -> dict[str, float]:
+        return {name: float(each.peaks.max()) for name, each in self._whole.items()}
+
+    @cached_property
+    def _negative(self) -> dict[str, Array]:
+        shown = spread(augmented(self._frames, self._count), self._count)
+        find = partial(negative_channels, self._source, self._device_of, self._reader, shown)
+        key = "negative channels", self._key
+        return {} if self._exact else self._reader.cache.remember(key, Dict[str, Array], find)
+
+    @cached_property
+    def _graph(self) -> Graph:
+        negate_channels(graph := self._source.copy(), self._negative)
+        return graph
+
+    @cached_property
+    def _statistics(self) -> list[Statistics]:
+        return [gather(self._graph, self._reader, shown) for shown in self._shown]
+
+    @cached_property
+    def _whole(self) -> Statistics:
+        graph, whole = self._graph, reduce(_merged, self._statistics)
+        require_finite(graph, whole, rounded := rounded_tensors(graph, self._device_of))
+        _refuse_all_zeros(whole, [t.name for t in graph.inputs if t.name in rounded] or rounded)
+        return whole
+
+    @cached_property
+    def _undone(self) -> set[str]:
+        """With `given` ranges the graph must keep its own scale, so no gate needs undoing."""
+        equalizer = Equalizer(self._graph, self._device_of, self._whole)
+        return set() if self._given else equalizer.worthwhile_gates()
+
+    def _equalize(
+        self, graph: Graph, device_of: DeviceOf, frames: Sequence[Sample], half: int | None
+    ) -> Equalization:
+        groups = ChannelGroups(graph, self._undone)
+        statistics = self._whole if half is None else self._statistics[half]
+        found = Equalizer(graph, device_of, statistics).equalize(groups, frozen=bool(self._given))
+        if self._method in METHODS or half is None:
+            scale_channels(scaled := graph.copy(), found.factors, device_of)
+        if half is None and found.factors:
+            self._require_the_same(graph, scaled, found.factors, frames[0])
+        if self._method in METHODS:
+            seen = {name: Histogram() for name in rounded_tensors(scaled, device_of)}
+            originals = [frame for frame in frames if not frame.augmentation]
+            for name, values in observe(scaled, seen, self._reader, originals):
+                seen[name].add(values)
+            found.ranges.update({name: each.range(self._method) for name, each in seen.items()})
+        return found
 
     def _require_the_same(
-        self, before: Graph, after: Graph, gains: Mapping[str, Array], frame: Sample
+        self, before: Graph, after: Graph, factors: Mapping[str, Array], frame: Sample
     ) -> None:
-        """Gains must change nothing. The heads show that even where the outputs are empty."""
+        """Equalization must change nothing. The heads show that even where outputs are empty."""
         ((inputs, _),) = self._reader.batches([frame])
-        names = [t.name for t in (*head_results(before), *before.outputs) if t.name in self.whole]
-        names = sorted(set(names) - gains.keys() - fragile_tensors(before))
-
-        def run(graph: Graph) -> dict[str, Array]:
-            wanted = [graph.tensor(name) for name in names]
-            nodes, plugins = order.needed(graph.nodes, wanted), self._reader.libraries
-            return open_session(nodes, graph.inputs, wanted, graph.opsets, plugins=plugins).run(
-                inputs
-            )
-
-        limits, found = exactness(before.nodes), run(after) if names else {}
-        for name, expected in (run(before) if names else {}).items():
-            if (error := partwise_error(found[name], expected, limits.noise)) > limits.tolerance:
+        names = {t.name for t in (*head_results(before), *before.outputs) if t.name in self._whole}
+        names -= factors.keys() | fragile_tensors(before)
+        limits = exactness(before.nodes)
+        old, new = (evaluate(x, names, inputs, self._reader.libraries) for x in (before, after))
+        for name, expected in old.items():
+            if (error := partwise_error(new[name], expected, limits.noise)) > limits.tolerance:
                 raise JedicError(
-                    f"scaling the channels for INT8 changed {name!r} by {error:.2%}.",
+                    f"equalizing the channels for INT8 changed {name!r} by {error:.2%}.",
                     "This is a fault in jedic. --precision fp16 compiles without that step.",
                 )
 
 
-def from_table(graph: Graph, device_of: DeviceOf, table: Table, *, exact: bool) -> Calibrated:
-    """Give a graph those of a table's gains that it can take: its stages may be other ones."""
-    ties = Ties(graph, {gate.name for gate in gates(graph) if gate.inputs[0].name in table.gains})
+def from_table(graph: Graph, device_of: DeviceOf, table: RangeTable, *, exact: bool) -> Calibrated:
+    """Give a graph those of a table's factors that it can take: its stages may be other ones."""
+    groups = ChannelGroups(
+        graph, {gate.name for gate in gates(graph) if gate.inputs[0].name in table.factors}
+    )
     stored = {
-        n: gains for n, gains in table.gains.items() if n in ties and len(ties[n]) == len(gains)
+        n: factors
+        for n, factors in table.factors.items()
+        if n in groups and len(groups[n]) == len(factors)
     }
-    turns = {} if exact else turn_channels(graph, {n: gains < 0 for n, gains in stored.items()})
-    by_tie = np.full(ties.count, np.inf)
-    for name in (name for name in ties if name in table.ranges):
-        np.minimum.at(by_tie, ties[name], np.abs(stored.get(name, 1) / turns.get(name, 1)))
-    by_tie[np.isinf(by_tie) | (np.arange(ties.count) == FIXED)] = 1
-    gains = {name: by_tie[ties[name]] for name in ties if (by_tie[ties[name]] != 1).any()}
-    added, gains = apply_gains(graph, gains, device_of), _combined(turns, gains)
+    signs = (
+        {} if exact else negate_channels(graph, {n: factors < 0 for n, factors in stored.items()})
+    )
+    by_group = np.full(groups.count, np.inf)
+    for name in (name for name in groups if name in table.ranges):
+        np.minimum.at(by_group, groups[name], np.abs(stored.get(name, 1) / signs.get(name, 1)))
+    by_group[np.isinf(by_group) | (np.arange(groups.count) == FIXED)] = 1
+    factors = {
+        name: by_group[groups[name]] for name in groups if (by_group[groups[name]] != 1).any()
+    }
+    added, factors = scale_channels(graph, factors, device_of), _combined(signs, factors)
     ranges = dict(table.ranges)
-    for name in ranges.keys() & (stored.keys() | gains.keys()):
+    for name in ranges.keys() & (stored.keys() | factors.keys()):
         old = np.abs(stored.get(name, np.ones(1)))
-        ranges[name] *= float((old.min() / old * np.abs(gains.get(name, 1))).max())
+        ranges[name] *= float((old.min() / old * np.abs(factors.get(name, 1))).max())
     ranges.update(dict.fromkeys(added, SIGMOID_RANGE))
-    return Calibrated(graph, with_derived_ranges(graph, ranges), gains)
+    return Calibrated(graph, with_derived_ranges(graph, ranges), factors)
 
 
 def _combined(first: Mapping[str, Array], second: Mapping[str, Array]) -> dict[str, Array]:
-    return {**first, **{name: gains * first.get(name, 1) for name, gains in second.items()}}
+    return {**first, **{name: factors * first.get(name, 1) for name, factors in second.items()}}
 
 
 def _merged(first: Statistics, second: Statistics) -> Statistics:

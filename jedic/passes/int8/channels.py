@@ -1,8 +1,8 @@
-"""Give each channel a gain of its own, and leave what the graph computes as it was.
+"""Give each channel a factor of its own, and leave what the graph computes as it was.
 
-INT8 has one scale for a tensor. A gain that a convolution puts on a channel, and that its readers
+INT8 has one scale for a tensor. A factor that a convolution puts on a channel, and that its readers
 take off again, gives each channel a scale of its own at no cost. Nodes in between must commute
-with it, which ties the gains of the channels that they join.
+with it, so the channels that they join form a group with one factor.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ from jedic.ir.nodes import (
 from jedic.passes.int8.scheme import DeviceOf
 from jedic.passes.int8.weights import Kernel, along, kernel_of
 
-FIXED = 0  # the tie of channels whose gain must stay 1
+FIXED = 0  # the group of channels whose factor must stay 1
 
 _GATES = ("HardSigmoid", "Sigmoid")
 _POOLS = ("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool", "Resize")
@@ -39,7 +39,7 @@ _KEEP_ORDER = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 
 
 class Wire(NamedTuple):
-    """Channels of a node's input that reach its output, and take any gain along."""
+    """Channels of a node's input that reach its output, and take any factor along."""
 
     source: gs.Tensor
     taken: slice
@@ -130,17 +130,17 @@ def _commutes(node: gs.Node, x: gs.Tensor, y: gs.Tensor) -> bool:
     return is_op(node, "LeakyRelu", "PRelu", "Relu", "Split")
 
 
-class Ties:
-    """Numbers the channels of each tensor, so that those that must share a gain share a number.
+class ChannelGroups:
+    """Numbers the channels of each tensor, so that those that must share a factor share a number.
 
-    A sigmoid fixes its input's gains, unless it is `undone`: given a node that takes them off.
+    A sigmoid fixes its input's factors, unless it is `undone`: given a node that takes them off.
     """
 
     def __init__(self, graph: Graph, undone: Collection[str] = ()) -> None:
-        self._ties: dict[str, Array] = {}
+        self._groups: dict[str, Array] = {}
         self.count = FIXED + 1
         for name, tensor in channel_tensors(graph).items():
-            self._ties[name] = self.count + np.arange(channel_count(tensor))
+            self._groups[name] = self.count + np.arange(channel_count(tensor))
             self.count += channel_count(tensor)
         self._pairs = [np.zeros((2, 0), int)]
         for tensor in (*graph.inputs, *graph.outputs):
@@ -150,17 +150,17 @@ class Ties:
         self._merge()
 
     def __getitem__(self, name: str) -> Array:
-        return self._ties[name]
+        return self._groups[name]
 
     def __contains__(self, name: str) -> bool:
-        return name in self._ties
+        return name in self._groups
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._ties)
+        return iter(self._groups)
 
     def _visit(self, node: gs.Node, is_undone: bool) -> None:
         loose: list[gs.Tensor] = []
-        known = all(tensor.name in self._ties for tensor in (*reads(node), *writes(node)))
+        known = all(tensor.name in self._groups for tensor in (*reads(node), *writes(node)))
         if not known or node.attrs.get(PRECISION) == "fp32":  # whose values FP16 cannot hold
             pass
         elif is_undone:
@@ -178,7 +178,7 @@ class Ties:
                 self._fix(tensor)
 
     def _fix(self, tensor: gs.Tensor) -> None:
-        if (own := self._ties.get(tensor.name)) is not None:
+        if (own := self._groups.get(tensor.name)) is not None:
             self._pairs.append(np.stack([own, np.full_like(own, FIXED)]))
 
     def _merge(self) -> None:
@@ -190,7 +190,7 @@ class Ties:
             np.minimum.at(lowest, second, lowest[first])
             lowest = lowest[lowest]
         kinds, numbers = np.unique(lowest, return_inverse=True)
-        self._ties = {name: numbers[own] for name, own in self._ties.items()}
+        self._groups = {name: numbers[own] for name, own in self._groups.items()}
         self.count = len(kinds)
 
 
@@ -225,18 +225,18 @@ def gated_product(gate: gs.Node) -> gs.Node | None:
     return None
 
 
-def apply_gains(graph: Graph, gains: Mapping[str, Array], device_of: DeviceOf) -> list[str]:
-    """Fold gains that respect the ties into the weights. Return the tensors that this adds.
+def scale_channels(graph: Graph, factors: Mapping[str, Array], device_of: DeviceOf) -> list[str]:
+    """Fold factors that respect the groups into the weights. Return the tensors that this adds.
 
     Before:  Conv(w, b) -> Relu -> Conv(v)           z -> Sigmoid -> Mul(z, .)
     After:   Conv(g w, g b) -> Relu -> Conv(v / g)   g z -> Mul(1 / g) -> Sigmoid -> Mul(g z, .)
     """
     added = []
     for node in graph.nodes:
-        if not any(tensor.name in gains for tensor in (*reads(node), *writes(node))):
+        if not any(tensor.name in factors for tensor in (*reads(node), *writes(node))):
             continue
         x, y = reads(node)[0], node.outputs[0]
-        before, after = (gains.get(t.name, np.ones(channel_count(t))) for t in (x, y))
+        before, after = (factors.get(t.name, np.ones(channel_count(t))) for t in (x, y))
         if (kernel := channel_kernel(node)) is not None:
             kernel.rescaled(1 / before, after).store(graph, node)
         elif is_op(node, "LayerNormalization"):
@@ -257,3 +257,10 @@ def apply_gains(graph: Graph, gains: Mapping[str, Array], device_of: DeviceOf) -
             added.append(plain.name)
     graph.refresh()
     return added
+
+
+def without_factors(tensor: gs.Tensor, values: Array, factors: Mapping[str, Array]) -> Array:
+    """Return what a tensor's values would be in the graph as it was before."""
+    if tensor.name not in factors:
+        return values
+    return np.asarray(values / along(factors[tensor.name], channel_axis(tensor), values.ndim))

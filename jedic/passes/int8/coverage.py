@@ -22,7 +22,7 @@ _STRAY_SAMPLES = 0.2
 
 
 def poor_images(reader: SampleReader, frames: Sequence[Sample]) -> str | None:
-    """Say if no image is bright, or none sharp: the gate, which sees only these, cannot tell."""
+    """Say if no image is bright, or none sharp: the check, which sees only these, cannot tell."""
     levels, edges = [], []
     for frame in spread([frame for frame in frames if frame.is_image], _LOOKED_AT):
         image = reader.picture(frame)

@@ -63,7 +63,7 @@ def _percentile(histogram: Histogram) -> float:
 
 
 def _least_squared_error(histogram: Histogram) -> float:
-    """Balance the error of clipping against that of rounding."""
+    """Equalization the error of clipping against that of rounding."""
     used = np.flatnonzero(histogram.counts)
     values, counts = (used + 0.5) * histogram.width, histogram.counts[used]
     ranges = histogram.largest * np.geomspace(1 / 32, 1, 96)[:, None]
@@ -91,10 +91,10 @@ def _divergence(counts: Array, end: int, levels: int) -> float:
     return float(np.sum(p * np.log(p / q)))
 
 
+# The default method is not among these: it looks beyond the tensor, in `equalization`.
 METHODS: dict[str, Callable[[Histogram], float]] = {
     "max": _largest,
     "percentile": _percentile,
     "entropy": _least_divergence,
     "mse": _least_squared_error,
 }
-DEFAULT_METHOD = "downstream"  # not among those: it looks beyond the tensor, in `balancing`

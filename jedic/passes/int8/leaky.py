@@ -1,4 +1,4 @@
-"""Turn over the channels that a LeakyRelu only ever shrinks.
+"""Negate the channels that a LeakyRelu only ever shrinks.
 
 The DLA rounds before and after the activation, with one limit for both. A channel that is never
 positive so loses over three bits. Negated and shrunk by the convolution, it passes unchanged.
@@ -22,7 +22,7 @@ from jedic.passes.int8.statistics import observe
 _HARMLESS = 0.01  # of a channel's variance, that its rare positive values may hold
 
 
-def turnable(graph: Graph) -> dict[str, gs.Node]:
+def negatable(graph: Graph) -> dict[str, gs.Node]:
     """Return the LeakyRelus that have only convolutions on both sides, by their input's name."""
 
     def lies_between_kernels(node: gs.Node) -> bool:
@@ -36,8 +36,8 @@ def turnable(graph: Graph) -> dict[str, gs.Node]:
 def negative_channels(
     graph: Graph, device_of: DeviceOf, reader: SampleReader, frames: Sequence[Sample]
 ) -> dict[str, Array]:
-    """Return a mask of the channels to turn, for each LeakyRelu's input on the DLA."""
-    leaky = {name: node for name, node in turnable(graph).items() if device_of(node) == "dla"}
+    """Return a mask of the channels to negate, for each LeakyRelu's input on the DLA."""
+    leaky = {name: node for name, node in negatable(graph).items() if device_of(node) == "dla"}
     powers = {name: np.zeros((2, channel_count(node.inputs[0]))) for name, node in leaky.items()}
     for name, values in observe(graph, leaky, reader, frames if leaky else ()):
         rows = np.moveaxis(values, channel_axis(leaky[name].inputs[0]), 0)
@@ -49,18 +49,18 @@ def negative_channels(
     }
 
 
-def turn_channels(graph: Graph, masks: Mapping[str, Array]) -> dict[str, Array]:
-    """Change nothing but those channels' positive values. Return the gains that this amounts to."""
-    gains = {}
-    for name, leaky in turnable(graph).items():
+def negate_channels(graph: Graph, masks: Mapping[str, Array]) -> dict[str, Array]:
+    """Change nothing but those channels' positive values. Return the factors that result."""
+    factors = {}
+    for name, leaky in negatable(graph).items():
         if name in masks and masks[name].any():
             result, source = leaky.outputs[0], producer(leaky.inputs[0])
-            gains[name] = np.where(masks[name], -_slope(leaky), 1.0)
-            gains[result.name] = np.where(masks[name], -1.0, 1.0)
-            _rescale(graph, source, 1, gains[name])
+            factors[name] = np.where(masks[name], -_slope(leaky), 1.0)
+            factors[result.name] = np.where(masks[name], -1.0, 1.0)
+            _rescale(graph, source, 1, factors[name])
             for node in list(result.outputs):
-                _rescale(graph, node, gains[result.name], 1)
-    return gains
+                _rescale(graph, node, factors[result.name], 1)
+    return factors
 
 
 def _slope(leaky: gs.Node) -> float:

@@ -1,24 +1,29 @@
-"""INT8 for a whole pipeline: calibrate, judge the result, and lift layers where that pays."""
+"""Post-training quantization of one graph: what it would lose, and carrying it out."""
 
 from __future__ import annotations
 
 from functools import cached_property
-from typing import Collection, Mapping, NamedTuple, Sequence
+from typing import Collection, List, Mapping, NamedTuple, Optional, Sequence
 
-from jedic.bundle.report import Accuracy, Lift, Report
-from jedic.errors import InputError, JedicError, listed
+from msgspec.structs import replace
+
+from jedic.apps.tasks.detector import Detector
+from jedic.apps.tasks.registry import BUILT_IN
+from jedic.bundle.report import Accuracy, Report, Widening
+from jedic.errors import listed
 from jedic.ir import Graph
+from jedic.ir.digests import content_digest
 from jedic.ir.nodes import layer_of
 from jedic.ir.work import macs
-from jedic.passes.int8.cache import Table
+from jedic.options import CALIBRATION_METHODS, Recipe
+from jedic.passes.int8.accuracy import AT_THE_HEADS, AccuracyCheck, overshoot, with_budget
+from jedic.passes.int8.cache import RangeTable
 from jedic.passes.int8.calibration import Calibrated, Calibrator, from_table
+from jedic.passes.int8.calibration_data import CalibrationData
 from jedic.passes.int8.coverage import outside_ranges, poor_images
-from jedic.passes.int8.gate import Gate, Judgement
-from jedic.passes.int8.lifting import Prices, bargains, growing, most_harmful, ranked_lifts
-from jedic.passes.int8.options import Int8Options
 from jedic.passes.int8.qdq import WEIGHTS_ON_GRID, insert_qdq
-from jedic.passes.int8.refitting import refit
-from jedic.passes.int8.samples import Sample, SampleReader
+from jedic.passes.int8.reconstruction import Kernels, reconstruct
+from jedic.passes.int8.samples import Sample, identities, spread
 from jedic.passes.int8.scheme import (
     NO_RANGE,
     DeviceOf,
@@ -28,290 +33,238 @@ from jedic.passes.int8.scheme import (
     int8_device,
     is_weighted,
     output_heads,
-    rounded_tensors,
 )
-from jedic.passes.int8.sensitivity import Harm, measure_harms
-from jedic.passes.int8.survey import Survey
-from jedic.passes.int8.weights import Kernel
+from jedic.passes.int8.sensitivity import Sensitivity, measure_sensitivity
+from jedic.progress import Step
 from jedic.wording import counted
 
-_HARMFUL = "INT8 there causes much of the error"
-_OVER_BUDGET = "lifted to meet --max-loss"
-_NOTICEABLE = 0.25  # of a large loss; below it, no lift is looked for
+Fallback = Mapping[int, str]  # why each of these layers is in FP16
+
+_FOR_SENSITIVITY = 6  # samples, that give the ranges with which it is measured
+_FAR_OVER = 3  # times the default budget
 _MUCH_WORK = 0.1
-
-
-class OverBudget(JedicError):
-    """No choice of layers keeps the loss within the budget."""
 
 
 class _Fold(NamedTuple):
     """A model that was made without the samples that judge it."""
 
     calibrated: Calibrated
-    kernels: Mapping[str, Kernel]
+    kernels: Kernels
     unseen: Sequence[Sample]
 
 
 class Quantizer:
-    """Leaves gains, fitted weights and a scheme in the graph, and what it found in the report.
+    """Analyses a copy of the graph, and only as far as the cache has no answer.
 
-    `budget` stands in for --max-loss.
+    With `slow_dla`, an output head on the DLA is INT8 like the rest.
     """
 
     def __init__(
         self,
         graph: Graph,
         device_of: DeviceOf,
-        prices: Prices,
-        reader: SampleReader,
-        options: Int8Options,
-        report: Report,
-        budget: float | None = None,
+        data: CalibrationData,
+        given: RangeTable,
+        recipe: Recipe,
+        *,
+        slow_dla: bool = False,
     ) -> None:
-        self._budget = budget if options.max_loss is None else options.max_loss
-        self._graph, self._source = graph, graph.copy()
-        self._device_of, self._prices, self._reader = device_of, prices, reader
-        self._options, self._report = options, report
+        self.graph, self._device_of, self._slow_dla = graph.copy(), device_of, slow_dla
+        self.data, self._reader, self._given, self._recipe = data, data.reader, given, recipe
         # Whoever quantized a model has chosen its layers and weights, and may have trained them.
-        self._is_ours = not graph.metadata.get(WEIGHTS_ON_GRID)
-        self._exact = options.exact or not self._is_ours
-        self._fp16_layers: dict[int, str] = {}
-        self._folds: list[_Fold] = []
-
-    def quantize(
-        self, given: Table, calibration: Sequence[Sample], validation: Sequence[Sample]
-    ) -> Table:
-        """Return the whole network's table. `given` ranges overrule measured ones."""
-        self._fp16_layers = dict.fromkeys(given.fp16_layers, f"as in {given.origin}")
-        if calibration:
-            final, origin = self._from_samples(given, calibration, validation)
-        else:
-            final, origin = self._from_table(given, validation), given.origin
-        self._report.calibration = origin
-        self._settle(final)
-        return final.table()._replace(fp16_layers=sorted(self._fp16_layers), origin=origin)
-
-    def survey(
-        self, given: Table, calibration: Sequence[Sample], validation: Sequence[Sample]
-    ) -> Survey:
-        """Judge all of the graph in INT8, and measure each layer's part on either device."""
-        if calibration:
-            self._make_folds(given, calibration, validation)
-        else:
-            self._folds = [
-                _Fold(
-                    from_table(self._graph, self._device_of, given, exact=self._exact),
-                    {},
-                    validation,
-                )
-            ]
-        harms = {"gpu": self._harms(lambda node: self._device_of(node) and "gpu")}
-        if any(self._device_of(node) == "dla" for node in self._graph.nodes):
-            harms["dla"] = self._harms(self._device_of)
-        return Survey.of(harms, len(self._graph.layers), self._measure(), self._budget)
-
-    def _from_table(self, table: Table, validation: Sequence[Sample]) -> Calibrated:
-        final = from_table(self._graph, self._device_of, table, exact=self._exact)
-        if validation:
-            self._warn(outside_ranges(self._source, table.ranges, self._reader, validation))
-            self._folds = [_Fold(final, {}, validation)]
-            self._judge(held_out=True)
-        elif self._options.max_loss is not None or self._options.annotations is not None:
-            raise InputError(
-                "there are no samples on which to measure the loss.", "Add: --validation PATH"
-            )
-        else:
-            self._warn("INT8 accuracy was not checked. Add: --validation PATH")
-        self._relocate(final)
-        return final
-
-    def _make_folds(
-        self, given: Table, frames: Sequence[Sample], validation: Sequence[Sample]
-    ) -> Calibrator:
-        graph, method = self._graph, self._options.calibration_method
-        calibrator = Calibrator(
-            graph, self._device_of, self._reader, frames, method, exact=self._exact
+        self.is_ours = not graph.metadata.get(WEIGHTS_ON_GRID)
+        self._exact = recipe.exact or not self.is_ours
+        self._method = recipe.calibration_method or CALIBRATION_METHODS[0]
+        self._key = (
+            content_digest(graph),
+            [*map(device_of, graph.nodes)],
+            [identities(data.samples), identities(data.validation)],
+            [given.ranges, given.fp16_layers, given.factors],
+            [self.is_ours, self._exact, self._method, slow_dla],
         )
-        unseen: dict[int | None, Sequence[Sample]] = {None: validation or frames}
-        if not validation and len(frames) > 1:
-            unseen = dict(enumerate(reversed(calibrator.halves)))
-        for half, samples in unseen.items():
-            calibrated = calibrator.calibrate(graph.copy(), given.ranges, half)
-            self._folds.append(_Fold(calibrated, self._fit(calibrated), samples))
-        return calibrator
 
-    def _from_samples(
-        self, given: Table, frames: Sequence[Sample], validation: Sequence[Sample]
-    ) -> tuple[Calibrated, str]:
-        graph, calibrator = self._graph, self._make_folds(given, frames, validation)
-        self._warn(poor_images(self._reader, frames))
-        if validation:
-            peaks = {name: float(each.peaks.max()) for name, each in calibrator.whole.items()}
-            self._warn(outside_ranges(graph, peaks, self._reader, validation))
-        lifted = set(self._fp16_layers)
-        reusable = self._folds[0].kernels if len(self._folds) == 1 else None
-        self._judge(held_out=bool(validation) or len(frames) > 1)
-        moved = self._relocate(self._folds[0].calibrated)
-        self._folds = []
+    def sensitivities(self) -> list[Sensitivity]:
+        def analyse() -> list[Sensitivity]:
+            frames = spread(self.data.samples, _FOR_SENSITIVITY)
+            calibrator = self._calibrator_on(frames, augment=False) if frames else None
+            calibrated = self._calibrate(calibrator, self.graph.copy(), self._device_of)
+            graph, noise = self._with_scheme(calibrated), calibrated.noise
+            return measure_sensitivity(
+                graph, self._device_of, noise, self._reader, frames or self.data.validation
+            )
 
-        final = calibrator.calibrate(graph, given.ranges)
-        unchanged = not moved and lifted == set(self._fp16_layers)
-        kernels = reusable if reusable is not None and unchanged else self._fit(final)
+        return self._reader.cache.remember(["sensitivity", self._key], List[Sensitivity], analyse)
+
+    def accuracy(self, fallback: Collection[int] = ()) -> Accuracy:
+        """Check the graph with these layers in FP16. Made-up weights have no accuracy to keep."""
+        measured, max_loss = self._measure(frozenset(fallback)), self._recipe.max_loss
+        found = with_budget(measured, max_loss, has_labels=self._reader.scorer is not None)
+        is_free = max_loss is None and self._reader.manifest.seeded
+        return replace(found, budget=None, steadier=None) if is_free else found
+
+    def finds_nothing(self) -> bool:
+        """Tell whether a detector gave its own measure nothing to go by."""
+        is_detector = isinstance(self._reader.app, Detector)
+        return is_detector and self._measure(frozenset()).measure == AT_THE_HEADS
+
+    def working_layers(self) -> set[int]:
+        """Return those with weights that are INT8 before any fallback."""
+        weighted = self._with_scheme(self._first).find(where=is_weighted)
+        return {layer_of(node) or 0 for node in weighted if int8_device(node, self._device_of)}
+
+    def fp16_nodes(self, fallback: Fallback) -> Mapping[str, str]:
+        """Return why each node would be in FP16, by its name."""
+        return self._scheme(
+            self._first._replace(graph=self.graph), self._device_of, fallback
+        ).in_fp16
+
+    def apply(
+        self,
+        graph: Graph,
+        device_of: DeviceOf,
+        fallback: Fallback,
+        report: Report,
+        *,
+        weights: bool,
+    ) -> RangeTable:
+        """Equalize a graph like ours, give it its scheme, and with `weights` reconstruct those."""
+        final = self._calibrate(self._calibrator, graph, device_of)
+        scheme = self._scheme(final, device_of, fallback)
+        apply_scheme(graph, scheme)
+        kernels = self._reconstruct(final, graph, device_of, Step.RECONSTRUCT) if weights else {}
         for node in graph.find(where=lambda node: node.name in kernels):
             kernels[node.name].store(graph, node)
-        rounded = rounded_tensors(graph, self._device_of)
-        if dead := [name for name in rounded if final.ranges.get(name) == 0]:
-            self._warn(
-                f"all-zero activations in {listed(dead)} have no range, so the layers that read "
-                "them stay in FP16. Check the weights and the calibration samples."
-            )
-        how = (
-            calibrator.method
-            + ", cached" * calibrator.was_cached
-            + ", weights fitted" * bool(kernels)
-        )
-        origin = f"{counted(len(frames), 'sample')} ({how})"
-        return final, f"{given.origin} and {origin}" if given.ranges else origin
 
-    def _warn(self, warning: str | None) -> None:
-        self._report.warnings += [warning] if warning else []
+        origins = [self._given.origin] * (bool(self._given.ranges) or not final.frames)
+        how = self._method + ", weights reconstructed" * (not self._exact)
+        origins += [f"{counted(len(self.data.samples), 'sample')} ({how})"] * bool(final.frames)
+        report.calibration = " and ".join(origins)
+        by_reason: dict[str, set[int]] = {}
+        for node in graph.find(where=lambda node: node.name in scheme.in_fp16):
+            by_reason.setdefault(scheme.in_fp16[node.name], set()).add(layer_of(node) or 0)
+        report.lifts += [
+            Widening(layers=sorted(layers), to="fp16", reason=why)
+            for why, layers in by_reason.items()
+        ]
+        report.warnings += filter(None, [*self.coverage(), _rangeless(final, scheme, report)])
+        return final.table()._replace(fp16_layers=sorted({*self._given.fp16_layers, *fallback}))
 
-    def _scheme(self, calibrated: Calibrated, more: Collection[int] = ()) -> Scheme:
-        graph, layers = calibrated.graph, {**dict.fromkeys(more, _OVER_BUDGET), **self._fp16_layers}
-        heads = output_heads(graph) if self._is_ours else set()
+    def _calibrator_on(self, frames: Sequence[Sample], *, augment: bool = True) -> Calibrator:
+        of_the_graph = self.graph, self._device_of, self._reader, frames, self._given.ranges
+        return Calibrator(*of_the_graph, self._method, exact=self._exact, augment=augment)
+
+    @cached_property
+    def _calibrator(self) -> Calibrator | None:
+        return self._calibrator_on(self.data.samples) if self.data.samples else None
+
+    def _calibrate(
+        self, by: Calibrator | None, graph: Graph, device_of: DeviceOf, half: int | None = None
+    ) -> Calibrated:
+        if by is None:
+            return from_table(graph, device_of, self._given, exact=self._exact)
+        return by.calibrate(graph, device_of, half)
+
+    @cached_property
+    def _unseen(self) -> dict[int | None, Sequence[Sample]]:
+        """The samples that judge each fold, by the half that it is calibrated on."""
+        if self._calibrator and not self.data.validation and len(self.data.samples) > 1:
+            return dict(enumerate(reversed(self._calibrator.halves)))
+        return {None: self.data.checked_on}
+
+    @cached_property
+    def _first(self) -> Calibrated:
+        half = next(iter(self._unseen))
+        return self._calibrate(self._calibrator, self.graph.copy(), self._device_of, half)
+
+    @cached_property
+    def _folds(self) -> list[_Fold]:
+        folds = []
+        for half, unseen in self._unseen.items():
+            own = self._calibrate(self._calibrator, self.graph.copy(), self._device_of, half)
+            step = Step.RECONSTRUCT if half is None else Step.RECONSTRUCT_HALF
+            kernels = self._reconstruct(own, self._with_scheme(own), self._device_of, step)
+            folds.append(_Fold(own, kernels, unseen))
+        return folds
+
+    def _reconstruct(
+        self, own: Calibrated, graph: Graph, device_of: DeviceOf, step: Step
+    ) -> Kernels:
+        if self._exact or not own.frames:
+            return {}
+        return reconstruct(graph, device_of, self._reader, own.frames, step)
+
+    def _scheme(self, calibrated: Calibrated, device_of: DeviceOf, fallback: Fallback) -> Scheme:
+        graph, given = calibrated.graph, self._given
+        layers = {**fallback, **dict.fromkeys(given.fp16_layers, f"as in {given.origin}")}
+        heads = output_heads(graph) if self.is_ours else set()
         in_fp16 = {}
         for node in graph.nodes:
-            if node.name in heads and not self._prices.is_slow(node):
+            if node.name in heads and not (self._slow_dla and device_of(node) == "dla"):
                 in_fp16[node.name] = "output head"
             elif (layer := layer_of(node)) in layers:
                 in_fp16[node.name] = layers[layer]
-        return choose_scheme(graph, self._device_of, calibrated.ranges, in_fp16)
+        return choose_scheme(graph, device_of, calibrated.ranges, in_fp16)
 
-    def _trial(self, calibrated: Calibrated, more: Collection[int] = ()) -> Graph:
-        """Return a copy that holds the scheme as it stands, with `more` layers in FP16."""
-        graph = calibrated.graph.copy()
-        apply_scheme(graph, self._scheme(calibrated, more))
-        return graph
-
-    def _fit(self, calibrated: Calibrated) -> dict[str, Kernel]:
-        if self._exact:
-            return {}
-        return refit(self._trial(calibrated), self._device_of, self._reader, calibrated.frames)
-
-    def _simulated(self, fold: _Fold, more: Collection[int]) -> Graph:
-        """A layer that is lifted after the fit goes back to its own weights."""
-        graph = self._trial(fold.calibrated, more)
-        for node in graph.find(where=lambda n: n.name in fold.kernels and layer_of(n) not in more):
-            fold.kernels[node.name].store(graph, node)
-        insert_qdq(graph, self._device_of)
+    def _with_scheme(self, calibrated: Calibrated, fallback: Collection[int] = ()) -> Graph:
+        scheme = self._scheme(calibrated, self._device_of, dict.fromkeys(fallback, ""))
+        apply_scheme(graph := calibrated.graph.copy(), scheme)
         return graph
 
     @cached_property
-    def _gate(self) -> Gate:
-        frames = [frame for fold in self._folds for frame in fold.unseen]
-        return Gate(self._source, self._reader, frames, self._options.annotations)
+    def _check(self) -> AccuracyCheck:
+        return AccuracyCheck(self.graph, self._reader, self.data.checked_on)
 
-    def _measure(self, more: Collection[int] = ()) -> Judgement:
-        return self._gate.judge((self._simulated(fold, more), fold.unseen) for fold in self._folds)
+    def _measure(self, fallback: frozenset[int]) -> Accuracy:
+        """A layer that falls back gets its own weights again.
 
-    def _harms(self, device_of: DeviceOf) -> list[Harm]:
-        calibrated, _, unseen = self._folds[0]
-        return measure_harms(self._trial(calibrated), device_of, self._reader, unseen)
+        So do all where the loss is far over, as weights fitted to that noise would hide the gain.
+        """
 
-    def _judge(self, *, held_out: bool) -> None:
-        budget, result = self._budget, self._measure()
-        is_over = budget is not None and result.loss > budget
-        is_noticeable = budget is None and result.loss > _NOTICEABLE * result.large
-        harms = self._harms(self._device_of) if is_over or is_noticeable else []
-        if result.loss > result.large:  # weights fitted to so much noise would hide a lift's gain
-            self._folds = [fold._replace(kernels={}) for fold in self._folds]
-        if budget is not None and is_over:
-            result = self._meet_budget(harms, budget, result)
-        elif budget is None and self._is_ours:
-            result = self._take_bargains(harms, result)
-        del self._gate
-        self._report.accuracy = Accuracy(
-            measure=result.measure,
-            float_score=result.float_score,
-            int8_score=result.int8_score,
-            loss=result.loss,
-            interval=result.interval,
-            samples=result.samples,
-            held_out=held_out,
-            worst_layers=most_harmful(
-                [h for h in harms if not h.layers <= self._fp16_layers.keys()]
-            ),
+        def simulated(fold: _Fold) -> Graph:
+            graph = self._with_scheme(fold.calibrated, fallback)
+            if not fallback or overshoot(self._measure(frozenset())) <= _FAR_OVER:
+                for node in graph.find(where=lambda node: node.name in fold.kernels):
+                    if layer_of(node) not in fallback:
+                        fold.kernels[node.name].store(graph, node)
+            insert_qdq(graph, self._device_of)
+            return graph
+
+        def analyse() -> Accuracy:
+            trials = ((simulated(x), x.unseen, x.calibrated.factors) for x in self._folds)
+            held_out = bool(self.data.validation) or len(self.data.samples) > 1
+            return self._check.measure(trials, held_out=held_out)
+
+        # Labels, and code of the user's own, can change without our seeing it.
+        manifest = self._reader.manifest
+        keep = self._reader.scorer is None and manifest.application_name in BUILT_IN
+        key = "accuracy", self._key, manifest.metadata["application"], sorted(fallback)
+        return self._reader.cache.remember(key, Accuracy, analyse, keep=keep)
+
+    def coverage(self) -> list[str | None]:
+        """Say how the calibration samples fail to stand for what the model will see."""
+
+        def analyse() -> list[str | None]:
+            found, data = [poor_images(self._reader, self.data.samples)], self.data
+            if data.validation:
+                bounds = self._calibrator.peaks() if self._calibrator else self._given.ranges
+                found.append(outside_ranges(self.graph, bounds, self._reader, data.validation))
+            return found
+
+        return self._reader.cache.remember(["coverage", self._key], List[Optional[str]], analyse)
+
+
+def _rangeless(final: Calibrated, scheme: Scheme, report: Report) -> str | None:
+    nodes = final.graph.find(where=lambda node: scheme.in_fp16.get(node.name) == NO_RANGE)
+    read = {tensor.name: None for node in nodes for tensor in node.inputs}
+    if final.frames and (dead := [name for name in read if final.ranges.get(name) == 0]):
+        return (
+            f"all-zero activations in {listed(dead)} have no range, so the layers that read "
+            "them stay in FP16. Check the weights and the calibration samples."
         )
-        self._warn_of(result, self._report.accuracy.worst_layers)
-
-    def _warn_of(self, result: Judgement, worst: Sequence[int]) -> None:
-        budget, samples = self._options.max_loss, counted(result.samples, "sample")
-        if result.found_nothing:
-            self._warn(
-                f"the model finds nothing in the {samples} on which INT8 was checked, so its "
-                "accuracy is unknown. Calibrate on images that show what it is to find."
-            )
-        if budget is None and result.is_alarming:
-            self._warn(
-                f"INT8 loses much accuracy ({result.measure}: {result.int8_score:.3f}). The most "
-                f"harmful layers are {listed(worst)}. --max-loss lifts such layers to FP16."
-            )
-        elif budget is not None and result.interval[1] > budget:
-            self._warn(
-                f"too few samples to show --max-loss {budget:g}: the loss is {result.loss:.4f} on "
-                f"{samples}, but may be up to {result.interval[1]:.4f}. Give --validation more."
-            )
-
-    def _take_bargains(self, harms: Sequence[Harm], unlifted: Judgement) -> Judgement:
-        if not (layers := bargains(self._source, harms, self._prices)):
-            return unlifted
-        result = self._measure(layers)
-        self._fp16_layers.update(dict.fromkeys(layers, _HARMFUL))
-        return result
-
-    def _meet_budget(self, harms: Sequence[Harm], budget: float, unlifted: Judgement) -> Judgement:
-        """Take the fewest of the best lifts that will do, found by doubling and then bisecting."""
-        weighted = self._trial(self._folds[0].calibrated).find(where=is_weighted)
-        working = {layer_of(node) for node in weighted if int8_device(node, self._device_of)}
-        steps = dict.fromkeys(growing(ranked_lifts(harms, self._prices)))
-        choices = [layers for layers in steps if not layers or not working <= layers]
-        results = {0: unlifted}
-        too_few, enough = 0, len(choices)
-        while too_few + 1 < enough:
-            count = (too_few + enough) // 2
-            if enough == len(choices):
-                count = min(2 * too_few or 1, enough - 1)
-            results[count] = self._measure(choices[count])
-            too_few, enough = (too_few, count) if results[count].loss <= budget else (count, enough)
-        if enough == len(choices):
-            raise OverBudget(
-                f"INT8 cannot meet --max-loss {budget:g}: the loss in {unlifted.measure} is "
-                f"{unlifted.loss:.4f}, and still {results[too_few].loss:.4f} with hardly a layer "
-                "left in INT8.",
-                f"The most harmful layers are {listed(most_harmful(harms))}.",
-                "Raise --max-loss, calibrate on more images, or use --precision fp16.",
-            )
-        self._fp16_layers.update(dict.fromkeys(choices[enough], _OVER_BUDGET))
-        return results[enough]
-
-    def _relocate(self, calibrated: Calibrated) -> bool:
-        return self._prices.relocate(self._scheme(calibrated._replace(graph=self._graph)).lifted)
-
-    def _settle(self, final: Calibrated) -> None:
-        scheme = self._scheme(final)
-        apply_scheme(self._graph, scheme)
-        lifted = self._graph.find(where=lambda node: node.name in scheme.lifted)
-        by_reason: dict[str, set[int]] = {}
-        for node in lifted:
-            by_reason.setdefault(scheme.lifted[node.name], set()).add(layer_of(node) or 0)
-        self._report.lifts += [
-            Lift(layers=sorted(layers), to="fp16", reason=reason)
-            for reason, layers in by_reason.items()
-        ]
-        unknown = sum(macs(node) for node in lifted if scheme.lifted[node.name] == NO_RANGE)
-        if not final.frames and unknown > _MUCH_WORK * (total := sum(map(macs, self._graph.nodes))):
-            self._warn(
-                f"{unknown / total:.0%} of the work stays in FP16, as {self._report.calibration} "
-                "left some of its tensors without a range. --calibration IMAGES measures them."
-            )
+    share = sum(map(macs, nodes)) / (sum(map(macs, final.graph.nodes)) or 1)
+    if not final.frames and share > _MUCH_WORK:
+        return (
+            f"{share:.0%} of the work stays in FP16, as {report.calibration} left some of its "
+            "tensors without a range. --calibration IMAGES measures them."
+        )
+    return None

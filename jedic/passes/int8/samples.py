@@ -1,4 +1,4 @@
-"""The samples that calibration and the accuracy gate run on.
+"""The samples that calibration and the accuracy check run on.
 
 They can be read many times, and only one batch of them is ever in memory.
 """
@@ -16,17 +16,21 @@ from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
+from jedic.analysis_cache import AnalysisCache
 from jedic.apps import Application, Image
 from jedic.apps.evaluation.scoring import open_scorer
 from jedic.apps.images import UnreadableImage
 from jedic.apps.io.listing import TENSORS, VIDEOS, list_files, suffix
 from jedic.apps.io.tensors import read_tensors
 from jedic.arrays import Array
-from jedic.bundle.manifest import Manifest
 from jedic.errors import InputError, listed
-from jedic.passes.int8.options import Int8Options
-from jedic.passes.int8.views import VIEWS, vary
+from jedic.files import sha256
+from jedic.options import Options
+from jedic.passes.int8.augmentation import AUGMENTATIONS, augment
+from jedic.passes.outline import Outline
+from jedic.progress import Overall, Step
 from jedic.runtime.batches import rows
+from jedic.runtime.plugins import onnxruntime_plugins
 
 _log = logging.getLogger(__name__)
 
@@ -36,8 +40,9 @@ class Sample(NamedTuple):
 
     path: Path
     is_image: bool
-    digest: bytes  # of the tensors, so it covers the pre-processing too
-    view: int = 0  # 0 is the image as it is; see `vary`
+    digest: bytes = b""  # of the tensors, so it covers the pre-processing too
+    content: str = ""  # the SHA-256 of the image's file, or of the arrays
+    augmentation: int = 0  # 0 is the image as it is
 
     @property
     def is_file(self) -> bool:
@@ -45,13 +50,26 @@ class Sample(NamedTuple):
         return self.path.suffix != ".npz"
 
 
+class Workbench(NamedTuple):
+    """What the analyses of one compilation work with."""
+
+    cache: AnalysisCache
+    progress: Overall
+    scratch: Path
+    libraries: Sequence[str]  # the plugins that are ONNX Runtime's
+
+    @classmethod
+    def of(cls, options: Options, scratch: Path) -> Workbench:
+        libraries = onnxruntime_plugins(options.plugins)
+        cache = AnalysisCache(*(sha256(Path(library)) for library in libraries))
+        return cls(cache, Overall(options.progress), scratch, libraries)
+
+
 class SampleReader:
-    def __init__(
-        self, app: Application, manifest: Manifest, scratch: Path, options: Int8Options
-    ) -> None:
-        self.app, self.batch = app, manifest.batch
-        self.libraries, self.progress = options.libraries, options.progress
-        self._manifest, self._inputs, self._scratch = manifest, manifest.inputs, scratch
+    def __init__(self, model: Outline, options: Options, bench: Workbench) -> None:
+        self.manifest, self.app = manifest, app = model
+        self.cache, self.progress, self._scratch, self.libraries = bench
+        self.batch, self._inputs = manifest.batch, manifest.inputs
         self._saved = 0
         labels = options.annotations if app.takes_images else None
         self.scorer = None if labels is None else open_scorer(labels, app)
@@ -70,7 +88,7 @@ class SampleReader:
         for path, is_image in self._files(option, source):
             arrays = self._empty(1)
             try:
-                self._fill(Sample(path, is_image, b""), arrays)
+                self._fill(Sample(path, is_image), arrays)
             except UnreadableImage:
                 unreadable.append(path)
                 continue
@@ -82,7 +100,7 @@ class SampleReader:
                         "Remove or repair that sample.",
                     )
                 digest.update(array.tobytes())
-            frames.append(Sample(path, is_image, digest.digest()))
+            frames.append(Sample(path, is_image, digest.digest(), _content(path)))
         if not frames:
             what = f"only unreadable images ({listed(unreadable)})" if unreadable else "no samples"
             raise InputError(
@@ -95,9 +113,10 @@ class SampleReader:
         return frames
 
     def batches(
-        self, frames: Sequence[Sample], task: str | None = None
+        self, frames: Sequence[Sample], step: Step | None = None
     ) -> Iterator[tuple[dict[str, Array], list[Any]]]:
         """Yield the model's inputs, and each frame's context. A short batch repeats frames."""
+        report = step and self.progress.begin(step)
         for start in range(0, len(frames), self.batch):
             group, arrays = frames[start : start + self.batch], self._empty(self.batch)
             contexts = [
@@ -105,11 +124,11 @@ class SampleReader:
                 for row in range(self.batch)
             ]
             yield arrays, contexts[: len(group)]
-            if task is not None:
-                self.progress(task, start + len(group), len(frames))
+            if report is not None:
+                report(start + len(group), len(frames))
 
     def row(self, arrays: Mapping[str, Array], index: int) -> dict[str, Array]:
-        return rows(self._manifest, arrays, index, index + 1)
+        return rows(self.manifest, arrays, index, index + 1)
 
     def _empty(self, count: int) -> dict[str, Array]:
         whole = {t.name: np.zeros(t.static_shape or (), t.dtype) for t in self._inputs}
@@ -123,7 +142,8 @@ class SampleReader:
 
     def _fill(self, frame: Sample, arrays: Mapping[str, Array]) -> Any:
         if frame.is_image:
-            return self.app.preprocess(vary(self.picture(frame), frame.view, frame.digest), arrays)
+            image = augment(self.picture(frame), frame.augmentation, frame.digest)
+            return self.app.preprocess(image, arrays)
         with np.load(frame.path) as saved:
             for array, value in zip(arrays.values(), saved.values()):
                 np.copyto(array, value, casting="unsafe")
@@ -206,13 +226,26 @@ class SampleReader:
         self.app = Application(self.app.model, {})
 
 
+def _content(path: Path) -> str:
+    if path.suffix != ".npz":
+        return sha256(path)
+    with np.load(path) as saved:  # whose file also holds the time at which it was written
+        return hashlib.sha256(b"".join(array.tobytes() for array in saved.values())).hexdigest()
+
+
 def spread(frames: Sequence[Sample], count: int) -> list[Sample]:
     """Return at most `count` frames from all over the set."""
     count = min(count, len(frames))
     return [frames[index * len(frames) // count] for index in range(count)]
 
 
-def with_views(frames: Sequence[Sample], count: int) -> list[Sample]:
-    """Return the frames, and as many other views of their images as it takes to make `count`."""
-    views = (f._replace(view=view) for view in range(1, VIEWS) for f in frames if f.is_image)
-    return [*frames, *islice(views, max(count - len(frames), 0))]
+def augmented(frames: Sequence[Sample], count: int) -> list[Sample]:
+    """Return the frames, and as many augmentations of their images as it takes to make `count`."""
+    images = [frame for frame in frames if frame.is_image]
+    more = (x._replace(augmentation=n) for n in range(1, AUGMENTATIONS) for x in images)
+    return [*frames, *islice(more, max(count - len(frames), 0))]
+
+
+def identities(frames: Sequence[Sample]) -> list[object]:
+    """Return what stands for these samples in the key of an analysis."""
+    return [(frame.digest, frame.content, frame.augmentation) for frame in frames]

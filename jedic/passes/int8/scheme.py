@@ -43,7 +43,7 @@ _MIXED_RATIO = 32  # the smaller of two joined tensors would be left with two bi
 
 class Scheme(NamedTuple):
     ranges: dict[str, float]  # of every tensor that is quantized, or that an INT8 DLA layer has
-    lifted: dict[str, str]  # why a node of an INT8 stage stays in FP16, by its name
+    in_fp16: dict[str, str]  # why a node of an INT8 stage stays in FP16, by its name
 
 
 def is_weighted(node: gs.Node) -> bool:
@@ -136,25 +136,25 @@ def choose_scheme(
 
     A user's own choice for a layer overrules everything but the lack of a range.
     """
-    lifted = {}
+    widened = {}
     mixed = _mixed_range_nodes(graph, ranges)
     for node in graph.nodes:
         if not device_of(node) or PRECISION in node.attrs or LAYER not in node.attrs:
             continue
         if node.name in in_fp16:
-            lifted[node.name] = in_fp16[node.name]
+            widened[node.name] = in_fp16[node.name]
         elif node.name in mixed:
-            lifted[node.name] = "mixes very different ranges"
+            widened[node.name] = "mixes very different ranges"
         elif device_of(node) == "gpu" and _is_grouped_transpose(node):
-            lifted[node.name] = "TensorRT often fails to build a grouped ConvTranspose in INT8"
+            widened[node.name] = "TensorRT often fails to build a grouped ConvTranspose in INT8"
 
-    device = without(device_of, lifted)
+    device = without(device_of, widened)
     for node in graph.nodes:
         needs = [node.inputs[0]] if is_weighted(node) else []
         if device(node) == "dla":
             needs = [*reads(node), *writes(node)]
         if device(node) and not all(ranges.get(tensor.name) for tensor in needs):
-            lifted[node.name] = NO_RANGE
+            widened[node.name] = NO_RANGE
 
     used = list(rounded_tensors(graph, device).values())
     on_dla = [node for node in graph.nodes if device(node) == "dla"]
@@ -164,12 +164,12 @@ def choose_scheme(
     largest: dict[object, float] = {}
     for name, value in own.items():
         largest[groups.find(name)] = max(value, largest.get(groups.find(name), 0))
-    return Scheme({name: largest[groups.find(name)] for name in own}, lifted)
+    return Scheme({name: largest[groups.find(name)] for name in own}, widened)
 
 
-def without(device_of: DeviceOf, lifted: Container[str]) -> DeviceOf:
+def without(device_of: DeviceOf, widened: Container[str]) -> DeviceOf:
     """Return the devices of the nodes that are still in INT8 once these, by name, are not."""
-    return lambda node: None if node.name in lifted else int8_device(node, device_of)
+    return lambda node: None if node.name in widened else int8_device(node, device_of)
 
 
 def _is_grouped_transpose(node: gs.Node) -> bool:
@@ -243,7 +243,7 @@ def shared_scales(graph: Graph, device_of: DeviceOf) -> DisjointSets:
 
 def apply_scheme(graph: Graph, scheme: Scheme) -> None:
     for node in graph.nodes:
-        if node.name in scheme.lifted:
+        if node.name in scheme.in_fp16:
             node.attrs[PRECISION] = "fp16"
     graph.metadata[RANGES] = scheme.ranges
 

@@ -1,8 +1,9 @@
-"""Measure the harm that rounding each layer's results does to the network's."""
+"""Sensitivity: the noise at the network's heads that rounding each layer's results causes."""
 
 from __future__ import annotations
 
-from typing import Callable, Collection, Mapping, NamedTuple, Sequence
+from collections import defaultdict
+from typing import Callable, Collection, FrozenSet, Mapping, NamedTuple, Sequence
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -11,93 +12,123 @@ from jedic.arrays import Array
 from jedic.ir import Graph, order
 from jedic.ir.evaluate import open_session
 from jedic.ir.nodes import is_float, is_static, layer_of, producer
+from jedic.ir.observing import chained
 from jedic.ir.work import effort
 from jedic.passes.int8.importance import head_results
 from jedic.passes.int8.qdq import round_trip
 from jedic.passes.int8.samples import Sample, SampleReader, spread
 from jedic.passes.int8.scheme import RANGES, DeviceOf, int8_device, quantized_reads
+from jedic.progress import Step
 
 _FRAMES = 2, 4  # the fewest and the most
-_EFFORT = 2e11  # that all trials may take
-_FEWEST_TRIALS = 24
+_EFFORT = 1e11  # that all trials may take
+_FEWEST_TRIALS = 28
+_PIECES = 12
+
+_INPUTS = -1  # stands for the layer that writes them
 
 
-class Harm(NamedTuple):
+class Sensitivity(NamedTuple):
     """What the rounding of one layer's results costs."""
 
+    source: int  # that layer
     noise: float  # at the heads, as a share of their variance
-    layers: frozenset[int]  # that must all leave INT8 for it to stop
+    layers: FrozenSet[int]  # that must all leave INT8 for it to stop
 
 
-def measure_harms(
-    graph: Graph, device_of: DeviceOf, reader: SampleReader, frames: Sequence[Sample]
-) -> list[Harm]:
-    """Return the harms in a graph that holds a scheme, in running order.
+def measure_sensitivity(
+    graph: Graph,
+    device_of: DeviceOf,
+    expected: Mapping[str, float],
+    reader: SampleReader,
+    frames: Sequence[Sample],
+) -> list[Sensitivity]:
+    """Measure a graph that holds a scheme. Weights stay in float, as rounding them costs far less.
 
-    Where a trial for each would take too long, runs of layers are tried together, and the most
-    harmful run is halved again and again.
+    Runs of layers are tried together, and the noisiest is halved again and again. Within a run
+    that is left whole, the noise is shared out by what is `expected` of each tensor.
     """
-    switched = _Switched(graph.copy(), device_of)
-    affordable = _EFFORT / max(effort(graph.nodes), 1)
-    count = int(np.clip(affordable // max(2 * len(switched.cures), 1), *_FRAMES))
-    batches = [inputs for inputs, _ in reader.batches(spread(frames, count))]
-    harm = switched.meter(batches, reader.libraries)
-    most = max(int(affordable / len(batches)), _FEWEST_TRIALS)
-    runs = {tuple(switched.cures): 1.0} if switched.cures else {}
-    for trials in range(2, most + 1, 2):
-        if not (divisible := [run for run in runs if len(run) > 1]):
-            break
-        run = max(divisible, key=runs.__getitem__)
-        del runs[run]
-        runs.update({half: harm(half) for half in (run[: len(run) // 2], run[len(run) // 2 :])})
-        reader.progress("ranking layers", trials, min(most, 2 * len(switched.cures)))
-    noise = {source: value / len(run) for run, value in runs.items() for source in run}
-    return [Harm(noise[source], frozenset(cure)) for source, cure in switched.cures.items()]
-
-
-class _Switched:
-    """One session serves all trials: each rounding sits behind a switch that is an input.
-
-    Weights are left in float, as their scales are by channel and cost far less.
-    """
-
-    def __init__(self, graph: Graph, device_of: DeviceOf) -> None:
-        self._graph, self._heads = graph, _comparable(head_results(graph))
-        self.cures: dict[int, set[int]] = {}  # by the layer that writes; -1 for the inputs
-        self._switches: dict[int, gs.Variable] = {}
-        ranges, switched = graph.metadata[RANGES], {}
-        for node, tensor in quantized_reads(graph, device_of):
-            if tensor.name not in ranges:
-                continue
-            writer = producer(tensor)
-            source = -1 if writer is None else layer_of(writer) or 0
-            if source not in self._switches:
-                self._switches[source] = graph.add_input("switch", [], np.bool_)
-            if tensor.name not in switched:
-                with graph.append() as new:
-                    rounded = round_trip(new, tensor, ranges[tensor.name])
-                    switched[tensor.name] = new.op("Where", self._switches[source], rounded, tensor)
+    rounded: dict[int, dict[str, float]] = defaultdict(dict)  # ranges, by the layer that writes
+    cures: dict[int, set[int]] = defaultdict(set)
+    for node, tensor in quantized_reads(graph, device_of):
+        if tensor.name in graph.metadata[RANGES]:
+            source = _INPUTS if (writer := producer(tensor)) is None else layer_of(writer) or 0
+            rounded[source][tensor.name] = graph.metadata[RANGES][tensor.name]
             writers = [writer] if writer and int8_device(writer, device_of) == "dla" else []
-            owners = (owner for owner in (node, *writers) if int8_device(owner, device_of))
-            self.cures.setdefault(source, set()).update(layer_of(owner) or 0 for owner in owners)
-            graph.redirect(tensor, switched[tensor.name], [node])
-        graph.refresh()
+            cures[source].update(
+                layer_of(x) or 0 for x in (node, *writers) if int8_device(x, device_of)
+            )
+    if not (sources := sorted(rounded)):
+        return []
+    report, affordable = (
+        reader.progress.begin(Step.SENSITIVITY),
+        _EFFORT / max(effort(graph.nodes), 1),
+    )
+    count = int(np.clip(affordable // len(sources), *_FRAMES))
+    parts = [tuple(x.tolist()) for x in np.array_split(sources, min(_PIECES, len(sources)))]
+    trial = _trials(graph, [part[-1] for part in parts[:-1]], reader, spread(frames, count))
 
-    def meter(
-        self, batches: Sequence[Mapping[str, Array]], plugins: Sequence[str]
-    ) -> Callable[[Collection[int]], float]:
-        graph, nodes = self._graph, order.needed(self._graph.nodes, self._heads)
-        session = open_session(
-            nodes, graph.inputs, self._heads, graph.opsets, simulate=True, plugins=plugins
-        )
+    def noise_of(piece: int, run: Collection[int]) -> float:
+        return trial(piece, {name: x for source in run for name, x in rounded[source].items()})
 
-        def run(on: Collection[int]) -> list[Array]:
-            flags = {switch.name: np.array(key in on) for key, switch in self._switches.items()}
-            results = (session.run({**batch, **flags}).values() for batch in batches)
-            return [np.stack(arrays) for arrays in zip(*results)]
+    runs = {(piece, run): noise_of(piece, run) for piece, run in enumerate(parts)}
+    most = min(max(int(2 * affordable / count), _FEWEST_TRIALS), 2 * len(sources) - len(parts))
+    for done in range(len(parts), most - 1, 2):
+        piece, run = max((key for key in runs if len(key[1]) > 1), key=runs.__getitem__)
+        del runs[piece, run]
+        halves = run[: len(run) // 2], run[len(run) // 2 :]
+        runs.update({(piece, half): noise_of(piece, half) for half in halves})
+        report(done, most)
 
-        exact = run(())
-        return lambda on: float(np.mean([*map(_noise_share, run(on), exact)]))
+    found = []
+    for (_, run), noise in sorted(runs.items()):
+        shares = [sum(expected.get(name, 0) + 1e-30 for name in rounded[x]) for x in run]
+        found += [
+            Sensitivity(source, noise * share / sum(shares), frozenset(cures[source]))
+            for source, share in zip(run, shares)
+        ]
+    return found
+
+
+def _trials(
+    graph: Graph, cuts: Sequence[int], reader: SampleReader, frames: Sequence[Sample]
+) -> Callable[[int, Mapping[str, float]], float]:
+    """Return a function that rounds tensors of one piece, and runs only from that piece on."""
+    heads = [tensor.name for tensor in comparable_heads(graph)]
+    parts: list[list[gs.Node]] = [[] for _ in range(len(cuts) + 1)]
+    for node in order.needed(graph.nodes, map(graph.tensor, heads)):
+        parts[np.searchsorted(cuts, layer_of(node) or 0)].append(node)
+    pieces = chained(parts, heads)
+
+    def session_of(part: Graph) -> Callable[[Mapping[str, Array]], dict[str, Array]]:
+        edges, plugins = (part.inputs, part.outputs, part.opsets), reader.libraries
+        if not part.outputs:
+            return lambda values: {}
+        return open_session(part.nodes, *edges, simulate=True, plugins=plugins).run
+
+    def run(
+        values: Mapping[str, Array], sessions: Sequence[Callable[..., dict[str, Array]]]
+    ) -> dict[str, Array]:
+        values = dict(values)
+        for session in sessions:
+            values.update(session(values))
+        return values
+
+    plain = [session_of(graph.subgraph(*piece[:3])) for piece in pieces]
+    exact = [run(inputs, plain) for inputs, _ in reader.batches(frames)]
+
+    def trial(piece: int, ranges: Mapping[str, float]) -> float:
+        part = graph.subgraph(*pieces[piece][:3])
+        made = (tensor for node in part.nodes for tensor in node.outputs)
+        for tensor in [x for x in (*part.inputs, *made) if x.name in ranges]:
+            with part.insert_after(tensor) as new:
+                round_trip(new, tensor, ranges[tensor.name])
+        sessions = [session_of(part), *plain[piece + 1 :]]
+        found = [run(values, sessions) for values in exact]
+        pairs = ([np.stack([x[name] for x in side]) for side in (found, exact)] for name in heads)
+        return float(np.mean([_noise_share(*pair) for pair in pairs]))
+
+    return trial
 
 
 def _noise_share(found: Array, exact: Array) -> float:
@@ -108,9 +139,9 @@ def _noise_share(found: Array, exact: Array) -> float:
     return float(np.nan_to_num(np.square(error).mean() / (exact.var() + 1e-20), nan=1.0))
 
 
-def _comparable(tensors: Sequence[gs.Tensor]) -> list[gs.Tensor]:
+def comparable_heads(graph: Graph) -> list[gs.Tensor]:
     """Outputs such as those of NMS change size, so use what feeds them."""
-    found, waiting, seen = [], list(tensors), set()
+    found, waiting, seen = [], head_results(graph), set()
     while waiting:
         tensor = waiting.pop()
         if tensor.name in seen or (source := producer(tensor)) is None:

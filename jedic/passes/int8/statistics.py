@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-import hashlib
-import logging
-import math
-from contextlib import suppress
 from typing import Dict, Iterable, Iterator, NamedTuple, Sequence
-from zipfile import BadZipFile
 
 import numpy as np
-import onnx_graphsurgeon as gs
 
 from jedic.arrays import Array
 from jedic.errors import InputError
-from jedic.files import cache_folder, replacing
 from jedic.ir import Graph
-from jedic.ir.export import export_node
-from jedic.ir.nodes import describe, producer, walk
+from jedic.ir.digests import content_digest
+from jedic.ir.nodes import describe, producer
 from jedic.ir.observing import Observer
 from jedic.passes.int8.channels import channel_axis, channel_count, channel_tensors
-from jedic.passes.int8.samples import Sample, SampleReader
+from jedic.passes.int8.samples import Sample, SampleReader, identities
+from jedic.progress import Step
 
 # A value's bin is read off its bits: the sign, the exponent, and two bits of the fraction.
 _SHIFT = 21
@@ -33,10 +27,7 @@ _EDGES = ((_FIRST + np.arange(_SIDE + 1)) << _SHIFT).astype(np.uint32).view(np.f
 _MIDDLES = np.append(0, (_EDGES[1:-1] + _EDGES[2:]) / 2)
 VALUES = np.concatenate([_MIDDLES, -_MIDDLES])  # that the bins stand for
 
-_POSITIONS = 512  # of a channel in one batch; its extremes are always counted
-_CACHE_VERSION = b"2"  # raise it when the same inputs would give other statistics
-
-_log = logging.getLogger(__name__)
+_POSITIONS = 512  # of a channel in one frame; its extremes are always counted
 
 
 class Channels(NamedTuple):
@@ -52,12 +43,12 @@ class Channels(NamedTuple):
             np.zeros((count, len(VALUES)), np.float32), np.zeros((count, 3)), np.zeros(count)
         )
 
-    def add(self, values: Array, axis: int, rng: np.random.Generator) -> None:
+    def add(self, values: Array, axis: int, most: int, rng: np.random.Generator) -> None:
         rows = np.moveaxis(np.atleast_1d(values), axis, 0).reshape(len(self.peaks), -1)
         lowest, highest = rows.min(axis=1), rows.max(axis=1)
         np.maximum(self.peaks, np.maximum(highest, -lowest), out=self.peaks)
-        if rows.shape[1] > _POSITIONS:
-            rows = rows.take(np.sort(rng.integers(rows.shape[1], size=_POSITIONS)), axis=1)
+        if rows.shape[1] > most:
+            rows = rows.take(np.sort(rng.integers(rows.shape[1], size=most)), axis=1)
         rows = np.ascontiguousarray(rows, np.float32)
         self.sums[:, 0] += rows.shape[1]
         self.sums[:, 1] += rows.sum(axis=1)
@@ -96,55 +87,29 @@ def observe(
 ) -> Iterator[tuple[str, Array]]:
     """Yield the values of these tensors, one batch after another."""
     observer = Observer(graph, set(names), reader.libraries)
-    for inputs, _ in reader.batches(frames, "calibrating"):
+    for inputs, _ in reader.batches(frames, Step.CALIBRATE):
         yield from observer.run(inputs)
 
 
-def gather(graph: Graph, reader: SampleReader, frames: Sequence[Sample]) -> tuple[Statistics, bool]:
-    """Return the statistics, and whether an earlier run had left them in the cache."""
-    tensors = channel_tensors(graph)
-    key = hashlib.sha256(_CACHE_VERSION + _digest(graph))
-    key.update(b"".join(frame.digest + frame.view.to_bytes(4, "big") for frame in frames))
-    path = cache_folder("calibration") / f"{key.hexdigest()}.npz"
-    ends = np.cumsum([channel_count(tensor) for tensor in tensors.values()])
-    with suppress(OSError, ValueError, EOFError, KeyError, BadZipFile), np.load(path) as saved:
-        columns = [np.split(saved[field], ends[:-1]) for field in Channels._fields]
-        return dict(zip(tensors, map(Channels, *columns))), True
+def gather(graph: Graph, reader: SampleReader, frames: Sequence[Sample]) -> Statistics:
+    def analyse() -> Statistics:
+        tensors, rng = channel_tensors(graph), np.random.default_rng(0)
+        found = {name: Channels.empty(channel_count(tensor)) for name, tensor in tensors.items()}
+        with np.errstate(all="ignore"):
+            for name, values in observe(graph, tensors, reader, frames):
+                found[name].add(values, channel_axis(tensors[name]), _POSITIONS * reader.batch, rng)
+        return found
 
-    found = {name: Channels.empty(channel_count(tensor)) for name, tensor in tensors.items()}
-    rng = np.random.default_rng(0)
-    with np.errstate(all="ignore"):
-        for name, values in observe(graph, tensors, reader, frames):
-            found[name].add(values, channel_axis(tensors[name]), rng)
-    try:
-        with replacing(path) as file:
-            whole = map(np.concatenate, zip(*found.values()))
-            np.savez_compressed(file, **dict(zip(Channels._fields, whole)))  # type: ignore[arg-type]
-    except (InputError, OSError):
-        _log.info("cannot write to %s, so this calibration is not cached.", path.parent)
-    return found, False
-
-
-def is_finite(channels: Channels) -> bool:
-    return math.isfinite(channels.peaks.max() + channels.sums.sum())
+    key = "statistics", content_digest(graph), identities(frames)
+    return reader.cache.remember(key, Statistics, analyse)
 
 
 def require_finite(graph: Graph, statistics: Statistics, names: Iterable[str]) -> None:
     for name in (name for name in names if name in statistics):
-        if not is_finite(statistics[name]):
+        if not np.isfinite(statistics[name].peaks.max() + statistics[name].sums.sum()):
             raise InputError(
                 f"tensor {name!r}, from {describe(producer(graph.tensor(name)))}, holds NaN or "
                 "infinity on the calibration samples, so it has no range.",
                 "Check the weights and the pre-processing, or keep that layer out of INT8 with "
                 "--layer-precision.",
             )
-
-
-def _digest(graph: Graph) -> bytes:
-    digest = hashlib.sha256(repr([tensor.shape for tensor in graph.inputs]).encode())
-    for node in walk(graph.nodes):
-        digest.update(export_node(node).SerializeToString())
-        for tensor in node.inputs:
-            if isinstance(tensor, gs.Constant):
-                digest.update(repr(tensor.shape).encode() + tensor.values.tobytes())
-    return digest.digest()

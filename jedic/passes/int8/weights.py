@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -15,7 +15,7 @@ from jedic.passes.int8.scheme import is_weighted
 
 class Kernel(NamedTuple):
     weights: Array  # groups x outputs of a group x inputs of a group x taps
-    bias: Array | None  # for each output; None if the node can have none
+    bias: Optional[Array]  # for each output; None if the node can have none
     data_axis: int  # of the channels, in the node's input and output
 
     def rescaled(self, inputs: Array, outputs: Array) -> Kernel:

@@ -58,13 +58,21 @@ def _layer_settings(
         entries = [(layers, value) for layers, _, value in (t.rpartition("=") for t in texts)]
     layers, choices = graph.layers, list(choices)
     for selection, value in entries:
-        for part in selection.lower().replace("layer", "").split(","):
+        numbers = layer_numbers(graph, option, selection or f"={value}", f"10-20={choices[0]}")
+        chosen = choose(f"{option} value", value, choices)
+        yield from ((node, chosen) for number in numbers for node in layers[number].nodes)
+
+
+def layer_numbers(graph: Graph, option: str, given: Any, example: str = "0-3,9") -> list[int]:
+    """Read a text like `7`, `layer7` or `0-3,9`, or a list of those."""
+    numbers: list[int] = []
+    for text in map(str, given if isinstance(given, (list, tuple, set, range)) else [given]):
+        for part in text.lower().replace("layer", "").split(","):
             match = re.fullmatch(r"\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?", part)
             if match is None or int(match[2] or match[1]) < int(match[1]):
                 raise InputError(
-                    f"{option} cannot read {selection or value!r} as layers.",
-                    f"Write it like this: {option} 10-20={choices[0]}",
+                    f"{option} cannot read {text.lstrip('=')!r} as layers.",
+                    f"Write it like this: {option} {example}",
                 )
-            last = graph.layer(int(match[2] or match[1])).index
-            chosen = choose(f"{option} value", value, choices)
-            yield from ((n, chosen) for x in layers[int(match[1]) : last + 1] for n in x.nodes)
+            numbers += range(int(match[1]), graph.layer(int(match[2] or match[1])).index + 1)
+    return numbers

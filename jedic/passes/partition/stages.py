@@ -24,7 +24,8 @@ from jedic.ir.nodes import (
     shape_text,
     writes,
 )
-from jedic.mapping import Assignment, parse_split, read_mapping
+from jedic.mapping import Assignment, parse_split
+from jedic.options import Recipe
 from jedic.passes.int8.scheme import (
     RANGES,
     device_of_stage,
@@ -50,7 +51,7 @@ def split(graph: Graph, spec: str, target: str = "orin") -> list[StageGraph]:
     """Cut a copy of a graph into the stages that a --split text, like "dla:gpu@layer120", names."""
     if spec.strip().lower() == "auto":
         raise InputError("only a compilation can choose the cuts.", "Use jedic.compile for that.")
-    mapping = read_mapping(parse_split(spec), find_target(target), {})
+    mapping = Recipe(split=parse_split(spec)).mapping(find_target(target))
     graph = graph.copy()
     graph.refresh()
     graph.prune()

@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import jedic
-from jedic.compiler.options import Options
+from jedic.options import Options
 from jedic.passes.partition.placement import into_phases
 from jedic.report.inspection import inspect_model
 from jedic.targets import ORIN_DLA, TARGETS

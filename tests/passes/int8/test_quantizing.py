@@ -197,21 +197,22 @@ def unbalanced(before=0, after=0, kernel_size=1, side=16):
     return parse(f"float[1, 8, {side}, {side}] x", body, **weights)
 
 
-@pytest.mark.parametrize("effort", [2e11, 1], ids=["each layer alone", "by halving"])
-def test_the_gate_warns_and_names_the_worst_layer(quantize, caplog, monkeypatch, effort):
-    monkeypatch.setattr("jedic.passes.int8.sensitivity._EFFORT", effort)
-    accuracy = quantize(unbalanced(1, 1, kernel_size=3)).manifest.report.accuracy
-    assert (accuracy.worst_layers[0], accuracy.loss > 0.3) == (2, True)
-    assert "most harmful layers are 2," in caplog.text
+@pytest.mark.parametrize("pieces", [12, 1], ids=["each layer alone", "by halving"])
+def test_the_most_sensitive_layer_is_named(quantize, monkeypatch, tmp_path, pieces):
+    monkeypatch.setattr("jedic.passes.int8.sensitivity._PIECES", pieces)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    report = quantize(unbalanced(1, 1, kernel_size=3), max_loss=2).manifest.report
+    assert (report.accuracy.worst_layers[0], report.accuracy.loss > 0.3) == (2, True)
+    assert max(report.layers, key=lambda layer: layer.sensitivity).index == 2
 
 
-def test_a_harmful_layer_that_costs_little_leaves_int8_unasked(quantize):
+def test_a_sensitive_layer_that_costs_little_leaves_int8_unasked(quantize):
     report = quantize(unbalanced(3, 3)).manifest.report
     assert [lift.layers for lift in report.lifts if "much of the error" in lift.reason] == [[3, 4]]
     assert (report.accuracy.loss < 0.1, report.warnings) == (True, [])
 
 
-def test_max_loss_lifts_the_harmful_layer_or_fails(quantize):
+def test_max_loss_takes_the_sensitive_layer_out_of_int8_or_fails(quantize):
     model = unbalanced(1, 1, kernel_size=3)
     report = quantize(model, max_loss=0.05).manifest.report
     assert [lift.layers for lift in report.lifts if "--max-loss" in lift.reason] == [[2]]
@@ -220,7 +221,7 @@ def test_max_loss_lifts_the_harmful_layer_or_fails(quantize):
         quantize(model, max_loss=1e-6)
 
 
-def test_on_orin_harmful_first_layers_and_the_head_go_to_the_gpu(quantize):
+def test_on_orin_sensitive_first_layers_and_the_head_go_to_the_gpu(quantize):
     model = unbalanced(after=6, side=128)  # a tiny layer is cheaper on the DLA even in FP16
     bundle = quantize(model, "dla", max_loss=0.1, calibration=noise(4, 8, 128, 128))
     assert devices(bundle) == ["gpu", "dla0", "gpu"]
@@ -252,22 +253,6 @@ def test_arrays_files_and_iterables_calibrate_alike(quantize, tmp_path):
     assert batched == pytest.approx(expected, rel=0.13)  # a step of the grid that they lie on
 
 
-def test_a_calibration_is_reused_until_anything_changes(quantize, monkeypatch, tmp_path):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-
-    def cached(model=PLAIN, **options):
-        return "cached" in quantize(model, **options).manifest.report.calibration
-
-    other_weights = onnx.ModelProto.FromString(PLAIN.SerializeToString())
-    other_weights.graph.initializer[0].raw_data = kernel(8, 8, 3, 3, seed=9).tobytes()
-    other_samples = SAMPLES.copy()
-    other_samples[-1, 0, 0, 0] += 1
-    assert [cached(), cached()] == [False, True]
-    assert not cached(other_weights)
-    assert not cached(calibration=other_samples)
-    assert table(quantize(PLAIN, calibration_method="max")) != table(quantize(PLAIN))
-
-
 def test_calibration_sees_the_tensors_that_a_run_does(shapes, tmp_path, monkeypatch):
     image, seen = sorted(shapes[0].glob("*.*g"))[0], []
     run = Observer.run
@@ -286,7 +271,6 @@ def test_calibration_sees_the_tensors_that_a_run_does(shapes, tmp_path, monkeypa
     app.preprocess(app.read(image), {"input": tensor})
 
     assert any(np.array_equal(each, tensor) for each in seen)
-    assert "cached" not in manifest.report.calibration
 
 
 def test_a_detector_is_judged_by_its_own_measure(shapes, tmp_path):

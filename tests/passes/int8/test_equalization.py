@@ -9,8 +9,8 @@ from jedic.apps.evaluation.shapes import write_dataset
 from jedic.arrays import relative_error
 from jedic.ir.evaluate import open_session
 from jedic.ir.nodes import producer
-from jedic.passes.int8.channels import FIXED, Ties, apply_gains, gates
-from jedic.passes.int8.leaky import turn_channels
+from jedic.passes.int8.channels import FIXED, ChannelGroups, gates, scale_channels
+from jedic.passes.int8.leaky import negate_channels
 from tests.graphs import (
     chain,
     feed,
@@ -34,12 +34,12 @@ def run(net, inputs):
 
 def with_random_gains(net, device="gpu"):
     """Return how many channels got one."""
-    ties = Ties(net, {gate.name for gate in gates(net)})
-    by_tie = 2.0 ** np.random.default_rng(0).uniform(-3, 3, ties.count)
-    by_tie[FIXED] = 1
-    gains = {name: by_tie[ties[name]] for name in ties if (ties[name] != FIXED).any()}
-    apply_gains(net, gains, lambda node: device)
-    return ties.count - 1
+    groups = ChannelGroups(net, {gate.name for gate in gates(net)})
+    by_group = 2.0 ** np.random.default_rng(0).uniform(-3, 3, groups.count)
+    by_group[FIXED] = 1
+    factors = {name: by_group[groups[name]] for name in groups if (groups[name] != FIXED).any()}
+    scale_channels(net, factors, lambda node: device)
+    return groups.count - 1
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -78,7 +78,7 @@ def test_a_channel_that_is_never_positive_is_turned_over_exactly():
     body = "a = Conv(x, w, bias) b = LeakyRelu <alpha = 0.1> (a) y = Conv(b, w)"
     net = graph("float[1, 8, 6, 6] x", body, w=kernel(8, 8, 1, 1), bias=bias)
     expected = run(net, inputs := feed(net))["y"]
-    turn_channels(net, {"a": bias < 0})
+    negate_channels(net, {"a": bias < 0})
     assert net.nodes[0].inputs[2].values[0] == pytest.approx(5)
     assert relative_error(run(net, inputs)["y"], expected) < 1e-5
 
@@ -95,7 +95,7 @@ def test_a_transformers_outliers_move_into_the_weights(build):
     assert relative_error(found["y"], expected["y"]) < 0.05
 
 
-def test_fitting_takes_back_what_rounding_costs_and_exact_does_not_fit(build):
+def test_reconstruction_takes_back_what_rounding_costs_and_exact_leaves_it_out(build):
     body = "a = Conv(x, w, b) r = Relu(a) c = Conv(r, w, b) s = Relu(c) y = Conv(s, w, b)"
     model = parse("float[1, 8, 16, 16] x", body, w=kernel(8, 8, 3, 3), b=noise(8))
     smooth = 3 + SAMPLES / 10  # so that the weights' errors add up
@@ -103,7 +103,7 @@ def test_fitting_takes_back_what_rounding_costs_and_exact_does_not_fit(build):
     errors = {}
     for exact in (True, False):
         bundle = build(model, "gpu", precision="int8", calibration=smooth[1:], exact=exact)
-        assert ("weights fitted" in bundle.manifest.report.calibration) != exact
+        assert ("weights reconstructed" in bundle.manifest.report.calibration) != exact
         errors[exact] = relative_error(
             run_bundle(bundle, unseen)["y"], run_onnx(model, unseen)["y"]
         )
@@ -180,7 +180,10 @@ def test_dim_or_blurred_calibration_images_are_named(pictures, tmp_path):
 
 def test_validation_samples_beyond_the_ranges_are_counted(build):
     options = {"precision": "int8", "calibration": SAMPLES, "validation": 3 * SAMPLES[:4]}
-    report = build(chain("Conv", "Relu", "Conv", "Conv"), "gpu", **options).manifest.report
+    model = chain("Conv", "Relu", "Conv", "Conv")
+    with pytest.raises(jedic.JedicError, match=r"(?s)cannot meet.*4 of 4 validation samples lie"):
+        build(model, "gpu", **options)
+    report = build(model, "gpu", **options, max_loss=1).manifest.report
     assert "4 of 4 validation samples lie outside" in report.warnings[0]
 
 

@@ -1,6 +1,6 @@
-"""Choose the channels' gains and the tensors' ranges that cause the least noise at the outputs.
+"""Cross-layer equalization: the channels' factors and tensors' ranges that cause the least noise.
 
-A channel saturates at its tensor's range over its gain: its *limit*. All three lie on one
+A channel saturates at its tensor's range over its factor: its *limit*. All three lie on one
 logarithmic grid, on which each channel has a curve of the noise that it causes at each limit.
 """
 
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Dict, NamedTuple
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -17,7 +17,7 @@ from jedic.arrays import Array
 from jedic.disjoint_sets import DisjointSets
 from jedic.ir import Graph
 from jedic.ir.nodes import elements, is_op, producer
-from jedic.passes.int8.channels import FIXED, Ties, channel_count, channel_kernel, gates
+from jedic.passes.int8.channels import FIXED, ChannelGroups, channel_count, channel_kernel, gates
 from jedic.passes.int8.histograms import LEVELS
 from jedic.passes.int8.importance import Curve, Importance, slopes
 from jedic.passes.int8.scheme import DeviceOf, rounded_tensors, shared_scales
@@ -25,32 +25,32 @@ from jedic.passes.int8.statistics import VALUES, Statistics
 
 _OCTAVE = 6  # points of the grid
 _LIMITS = 2.0 ** (np.arange(-16 * _OCTAVE, 17 * _OCTAVE) / _OCTAVE)
-_GAINS = np.arange(-6 * _OCTAVE, 8 * _OCTAVE + 1)  # in points
-_FACTORS = 2.0 ** (_GAINS / _OCTAVE)
+_EXPONENTS = np.arange(-6 * _OCTAVE, 8 * _OCTAVE + 1)  # in points
+_MULTIPLES = 2.0 ** (_EXPONENTS / _OCTAVE)
 _ROUNDS = 4
 _FLAT_POSITIONS = 2000  # in a map of this size, rounding does twice the harm of independent noise
 _BOUNDED = ("Clip", "HardSigmoid", "Sigmoid", "Softmax", "Tanh")
 
-# Undoing the gains before a sigmoid is one more pass over a tensor. It must take this much noise,
+# Undoing the factors before a sigmoid is one more pass over a tensor. It must take this much noise,
 # as a share of the outputs' variance, for adding as much traffic as the whole network has.
 _WORTH_OF_TRAFFIC = 0.3
 
 
-class Balance(NamedTuple):
-    gains: dict[str, Array]  # by tensor, where any is not 1
-    ranges: dict[str, float]  # with the gains applied
-    noise: dict[str, float]  # that each rounded tensor is expected to cause
+class Equalization(NamedTuple):
+    factors: Dict[str, Array]  # by tensor, where any is not 1
+    ranges: Dict[str, float]  # with the factors applied
+    noise: Dict[str, float]  # that each rounded tensor is expected to cause
 
 
 class _Product(NamedTuple):
-    """Rounding weights adds noise of (energies @ gains^2) * (steps @ gains^-2), by its input's."""
+    """Rounding weights adds (energies @ f^2) * (steps @ f^-2) of noise, for input factors f."""
 
     name: str  # of the input
     energies: Array
     steps: Array
 
 
-class Balancer:
+class Equalizer:
     def __init__(self, graph: Graph, device_of: DeviceOf, statistics: Statistics) -> None:
         self._graph, self._statistics = graph, statistics
         importance = Importance(graph, statistics)
@@ -61,46 +61,46 @@ class Balancer:
         }
         self._curves = {name: self._curve(t, importance) for name, t in self._rounded.items()}
         shared = shared_scales(graph, device_of)
-        self._groups: dict[object, list[str]] = defaultdict(list)
+        self._sharing_a_scale: dict[object, list[str]] = defaultdict(list)
         for name in self._rounded:
-            self._groups[shared.find(name)].append(name)
+            self._sharing_a_scale[shared.find(name)].append(name)
         products = (self._product(node, importance) for node in graph.nodes if device_of(node))
         self._products = list(filter(None, products))
 
     def worthwhile_gates(self) -> set[str]:
-        """Return the sigmoids that gain enough from a node that takes their input's gains off."""
+        """Return the sigmoids that gain enough from a node that takes their input's factors off."""
         found = gates(self._graph)
         if not found:
             return set()
-        ties = Ties(self._graph, {gate.name for gate in found})
-        before, after = self.balance(Ties(self._graph)).noise, self.balance(ties).noise
-        # Gates that a residual Add ties gain only together. One that is concatenated gains alone.
-        families, owners = DisjointSets(), np.full(ties.count, -1)
+        groups = ChannelGroups(self._graph, {gate.name for gate in found})
+        before, after = self.equalize(ChannelGroups(self._graph)).noise, self.equalize(groups).noise
+        # Gates that a residual Add joins gain only together. One that is concatenated gains alone.
+        families, owners = DisjointSets(), np.full(groups.count, -1)
         for number, gate in enumerate(found):
-            own = ties[gate.inputs[0].name]
+            own = groups[gate.inputs[0].name]
             families.merge(number, *(set(owners[own[own != FIXED]].tolist()) - {-1}))
             owners[own] = number
         owners[FIXED] = -1
         saved: dict[object, float] = defaultdict(float)
         for name in before:
-            for number in set(owners[ties[name]].tolist()) - {-1}:
-                share = np.mean(owners[ties[name]] == number)
+            for number in set(owners[groups[name]].tolist()) - {-1}:
+                share = np.mean(owners[groups[name]] == number)
                 saved[families.find(number)] += share * (before[name] - after[name])
         traffic = sum(map(elements, self._rounded.values())) or 1
         for number, gate in enumerate(found):
             saved[families.find(number)] -= _WORTH_OF_TRAFFIC * elements(gate.inputs[0]) / traffic
         return {gate.name for n, gate in enumerate(found) if saved[families.find(n)] > 0}
 
-    def balance(self, ties: Ties, *, frozen: bool = False) -> Balance:
-        """Take turns: the best range for each tensor, then the best gain for each tie."""
-        gains = np.zeros(ties.count, int)
+    def equalize(self, groups: ChannelGroups, *, frozen: bool = False) -> Equalization:
+        """Take turns: the best range for each tensor, then the best factor for each group."""
+        factors = np.zeros(groups.count, int)
         for _ in range(0 if frozen else _ROUNDS):
-            gains = self._best_gains(ties, gains, self._best_ranges(ties, gains))
-        points = self._best_ranges(ties, gains)
-        factors = {name: 2.0 ** (gains[ties[name]] / _OCTAVE) for name in ties}
+            factors = self._best_factors(groups, factors, self._best_ranges(groups, factors))
+        points = self._best_ranges(groups, factors)
+        multiples = {name: 2.0 ** (factors[groups[name]] / _OCTAVE) for name in groups}
         ranges = {}
         for name, channels in self._statistics.items():
-            peak = float((channels.peaks * factors[name]).max())
+            peak = float((channels.peaks * multiples[name]).max())
             if name not in points:
                 ranges[name] = peak * _headroom(self._graph.tensor(name))
             elif _headroom(self._rounded[name]) == 1:
@@ -108,43 +108,45 @@ class Balancer:
             else:
                 ranges[name] = float(_LIMITS[points[name]])
         noise = {
-            name: float(self._noise(name, point - gains[ties[name]][:, None]).sum())
+            name: float(self._noise(name, point - factors[groups[name]][:, None]).sum())
             for name, point in points.items()
         }
-        return Balance({n: own for n, own in factors.items() if (own != 1).any()}, ranges, noise)
+        return Equalization(
+            {n: own for n, own in multiples.items() if (own != 1).any()}, ranges, noise
+        )
 
     def _noise(self, name: str, limits: Array) -> Array:
         """Return each channel's noise at each of its row of limits."""
         return np.take_along_axis(self._curves[name], limits.clip(0, len(_LIMITS) - 1), axis=1)
 
-    def _best_ranges(self, ties: Ties, gains: Array) -> dict[str, int]:
+    def _best_ranges(self, groups: ChannelGroups, factors: Array) -> dict[str, int]:
         points, everywhere = {}, np.arange(len(_LIMITS))
-        for names in self._groups.values():
-            shifts = {name: gains[ties[name]][:, None] for name in names}
+        for names in self._sharing_a_scale.values():
+            shifts = {name: factors[groups[name]][:, None] for name in names}
             noise = sum(
                 self._noise(n, everywhere - shift).sum(axis=0) for n, shift in shifts.items()
             )
             points.update(dict.fromkeys(names, int(np.argmin(noise))))
         return points
 
-    def _best_gains(self, ties: Ties, gains: Array, points: dict[str, int]) -> Array:
-        noise = np.zeros((ties.count, len(_GAINS)), np.float32)
+    def _best_factors(self, groups: ChannelGroups, factors: Array, points: dict[str, int]) -> Array:
+        noise = np.zeros((groups.count, len(_EXPONENTS)), np.float32)
 
         def add(name: str, rows: Array) -> None:
-            own = ties[name]
+            own = groups[name]
             if len(np.unique(own[own != FIXED])) == np.count_nonzero(own):
                 noise[own] += rows
             else:
                 np.add.at(noise, own, rows)
 
         for name, point in points.items():
-            add(name, self._curves[name][:, (point - _GAINS).clip(0, len(_LIMITS) - 1)])
+            add(name, self._curves[name][:, (point - _EXPONENTS).clip(0, len(_LIMITS) - 1)])
         for name, energies, steps in self._products:
-            squares = 4.0 ** (gains[ties[name]] / _OCTAVE)
-            rising = np.outer(energies * (steps @ (1 / squares)), _FACTORS**2)
-            add(name, rising + np.outer(steps * (energies @ squares), _FACTORS**-2))
-        noise *= 1 + 1e-4 * np.abs(_GAINS)  # of equals, the one nearest to no gain
-        best = np.where(noise.any(axis=1), _GAINS[noise.argmin(axis=1)], 0)
+            squares = 4.0 ** (factors[groups[name]] / _OCTAVE)
+            rising = np.outer(energies * (steps @ (1 / squares)), _MULTIPLES**2)
+            add(name, rising + np.outer(steps * (energies @ squares), _MULTIPLES**-2))
+        noise *= 1 + 1e-4 * np.abs(_EXPONENTS)  # of equals, the one nearest to 1
+        best = np.where(noise.any(axis=1), _EXPONENTS[noise.argmin(axis=1)], 0)
         best[FIXED] = 0
         return best
 

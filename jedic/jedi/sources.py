@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Sources:
     settings: Settings
     model: Path | str  # a string is a zoo network
     weights: Path | None
@@ -45,7 +45,7 @@ class Recipe:
         return s.paths["model_dir"] / f"{stem}-{key[:16]}.jedic"
 
 
-def write_recipe(settings: Settings, max_loadables: int | None) -> Recipe:
+def find_sources(settings: Settings, max_loadables: int | None) -> Sources:
     """Find the files that an instance needs. Keys for other kinds of model may be stale."""
     model: Path | str
     if settings.is_onnx:
@@ -61,7 +61,7 @@ def write_recipe(settings: Settings, max_loadables: int | None) -> Recipe:
         weights = weights or settings.existing("bin_path")
     names = None if settings.app == "classify" else settings.optional("name_path")
     shapes = _input_shapes(settings) if settings.is_onnx else {}
-    return Recipe(settings, model, weights, names, shapes, _calibration(settings), max_loadables)
+    return Sources(settings, model, weights, names, shapes, _calibration(settings), max_loadables)
 
 
 def _input_shapes(settings: Settings) -> dict[str, list[str]]:

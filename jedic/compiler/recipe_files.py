@@ -1,0 +1,205 @@
+"""A recipe as YAML: the one that each bundle holds, and the one that --recipe names."""
+
+from __future__ import annotations
+
+import shlex
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, Mapping
+
+import yaml
+
+from jedic.errors import InputError, suggest
+from jedic.ir import Graph
+from jedic.ir.digests import architecture_digest
+from jedic.models.input_shapes import parse_shapes
+from jedic.options import AUTO, FLAGS, OF_A_RECIPE, OF_STAGES, Options, Recipe, flag_of
+from jedic.text import read_text
+
+FORMAT = 1
+
+_KEYS = ("format", "architecture", *OF_A_RECIPE)
+_FORM = "A recipe has one option on each line, like: precision: int8"
+_HEADER = "# Each key is an option of jedic compile. Use it with: --recipe FILE\n"
+_DEEPEST = 3  # an application's option may be a list of lists
+# What a recipe says of the first no longer holds once a flag changes any of the others.
+_DEPENDS_ON = {
+    "fp16_fallback": ("target", "split", "precision", "max_loss", "exact", "calibration_method"),
+    "batch": ("input_shape",),
+    "buffers": ("split", "max_latency"),
+}
+
+
+def read_options(keywords: Mapping[str, Any]) -> Options:
+    """Return `compile`'s keywords, laid over the recipe that they may name."""
+    known = [*FLAGS, "progress"]
+    for name in keywords.keys() - known:
+        raise TypeError(f"unexpected keyword argument {name!r}. {suggest(name, known)}".strip())
+    given = {name: value for name, value in keywords.items() if value is not None}
+    if "recipe" not in given:
+        return Options(**given)
+    path = Path(given["recipe"])
+    stored, lines = _read(path)
+    kept = _still_holding(stored, given)
+    for name in (x for x in ("app", "backend") if ":" in kept.get(x, "")):
+        raise InputError(
+            f"{path}, line {lines[name]}: the Python class {kept[name]} is not run unasked.",
+            f"If you trust that code, add: {flag_of(name)} {shlex.quote(kept[name])}",
+        )
+    lines = {name: lines[name] for name in kept}
+    if "app_options" in given:
+        given["app_options"] = {**kept.get("app_options", {}), **given["app_options"]}
+    return Options(**{**kept, **given}, lines=lines)
+
+
+def _still_holding(stored: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    changed = {name for name in given if str(given[name]) != str(stored.get(name))}
+    stale = {name for name, others in _DEPENDS_ON.items() if changed.intersection(others)}
+    if "split" in changed:
+        stale.update(x for x in OF_STAGES if x == "streams" or isinstance(stored.get(x), list))
+    if not given.get("embed", True):
+        stale.update(["frame_size", "top_k"])
+    if (
+        "app" in given
+        and given["app"].rpartition(":")[2] != stored.get("app", "").rpartition(":")[2]
+    ):
+        stale.add("app_options")
+    kept = {name: value for name, value in stored.items() if name not in stale}
+    if "precision" in stale and "int8" in stored["precision"]:
+        kept["precision"] = AUTO  # the stages that it was chosen for are gone
+    if "batch" in changed and "input_shape" in kept:  # of whose first size only 1 gives way
+        shapes = parse_shapes(kept["input_shape"]).items()
+        kept["input_shape"] = _shape_texts({n: (1, *x[1:]) if x[1:] else x for n, x in shapes})
+    return {
+        name: value for name, value in kept.items() if name not in given or name == "app_options"
+    }
+
+
+def _read(path: Path) -> tuple[dict[str, Any], dict[str, int]]:
+    """Return the values as text, which the options read as they do a flag's, and their lines."""
+    text = read_text(path, "a recipe, such as BUNDLE/recipe.yaml")
+    try:
+        root = yaml.compose(text.replace("\xa0", " ").expandtabs(2), yaml.SafeLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        mark = getattr(error, "context_mark", None) or getattr(error, "problem_mark", None)
+        place = f"{path}, line {mark.line + 1}" if mark else path
+        problem = getattr(error, "problem", None) or "it cannot be parsed"
+        raise InputError(f"{place}: this is not YAML ({problem}).", _FORM) from None
+    if not isinstance(root, yaml.MappingNode):
+        raise InputError(f"{path} holds no options, so it is no recipe.", _FORM)
+    values: dict[str, Any] = {}
+    lines: dict[str, int] = {}
+    for key, node in root.value:
+        name, line = str(key.value).strip().lower().replace("-", "_"), key.start_mark.line + 1
+        try:
+            if name in lines:
+                raise InputError(f"{name} was given on line {lines[name]} already.", "Keep one.")
+            lines[name], value = line, _plain(node)
+            if _is_given(name, value):
+                values[name] = (
+                    path.parent / value if name == "names" and isinstance(value, str) else value
+                )
+        except InputError as error:
+            raise InputError(f"{path}, line {line}: {error.message}", *error.hints) from None
+    return values, lines
+
+
+def _plain(node: yaml.Node, depth: int = 0) -> Any:
+    if isinstance(node, yaml.ScalarNode):
+        return None if node.tag.endswith(":null") else node.value
+    if depth == _DEEPEST:
+        raise InputError("this value is nested too deeply.", _FORM)
+    if isinstance(node, yaml.SequenceNode):
+        return [_plain(each, depth + 1) for each in node.value]
+    return {_plain(key, _DEEPEST): _plain(value, depth + 1) for key, value in node.value}
+
+
+def _is_given(name: str, value: Any) -> bool:
+    """Refuse an unknown key, and a value of a form that its option never takes."""
+    if name not in _KEYS:
+        hint = f"Give it as {flag_of(name)}." if name in FLAGS else suggest(name, _KEYS)
+        raise InputError(
+            f"a recipe has no key {name!r}.", hint, f"Its keys are: {', '.join(_KEYS)}."
+        )
+    if name == "format" and value != str(FORMAT):
+        raise InputError(f"this jedic reads recipe format {FORMAT}, not {value}.", "Upgrade jedic.")
+    kind = FLAGS[name].kind if name in FLAGS else str
+    if isinstance(value, list):
+        is_listed = kind is list or name in (*OF_STAGES, "names", "frame_size")
+        fits = is_listed and all(
+            isinstance(x, str) or (x is None and name in OF_STAGES) for x in value
+        )
+    else:
+        fits = isinstance(value, dict) if kind is dict else not isinstance(value, dict)
+    if value is not None and not fits:
+        like = (
+            "{KEY: VALUE}" if kind is dict else f"[{FLAGS[name].metavar}]" if kind is list else ""
+        )
+        raise InputError(
+            f"{name} cannot be {value}.", f"Write it as {like or 'one word or number'}."
+        )
+    return value is not None and name != "format"
+
+
+def require_architecture(graph: Graph, options: Options) -> None:
+    if options.architecture not in (None, own := architecture_digest(graph)):
+        raise InputError(
+            f"{options.recipe}, line {options.lines['architecture']}: this recipe is for another "
+            f"architecture ({options.architecture}) than that of {graph.name} ({own}), so its "
+            "layer numbers mean nothing here.",
+            "Give it the same model, or one that was retrained from it, or leave --recipe out.",
+        )
+
+
+def recipe_values(recipe: Recipe) -> dict[str, Any]:
+    """Return the options that are not at their defaults, as values that JSON and YAML hold."""
+    values = {each.name: getattr(recipe, each.name) for each in fields(recipe) if each.metadata}
+    usual = type(recipe)()
+    return {
+        name: _stored(name, value)
+        for name, value in values.items()
+        if value is not None
+        and not (isinstance(value, (bool, tuple)) and value == getattr(usual, name))
+    }
+
+
+def _stored(name: str, value: Any) -> Any:
+    """A file goes by its name alone, and data from Python by its type."""
+    if name in ("pin", "layer_precision") and isinstance(value, Mapping):
+        return [f"{layers}={setting}" for layers, setting in value.items()]
+    if name == "input_shape":
+        return _shape_texts(parse_shapes(value))
+    if name == "frame_size":
+        return "{}x{}".format(*value)
+    if name == "app_options":
+        return {key: _stored("", each) for key, each in value.items()}
+    if isinstance(value, (list, tuple)) and name not in ("calibration", "validation"):
+        return [_stored("" if name == "names" else name, each) for each in value]
+    is_file = name in ("app", "backend", "plugins") or (name in FLAGS and FLAGS[name].kind is Path)
+    if is_file:
+        is_named = isinstance(value, str) or hasattr(value, "__fspath__")
+        return (
+            Path(value).absolute().name.encode(errors="replace").decode()
+            if is_named
+            else f"<{type(value).__name__}>"
+        )
+    plain = value.tolist() if hasattr(value, "tolist") else value
+    return plain if isinstance(plain, (str, int, float, list, type(None))) else str(plain)
+
+
+def _shape_texts(shapes: Mapping[str | None, tuple[int, ...]]) -> list[str]:
+    return [f"{name}:" * bool(name) + "x".join(map(str, shape)) for name, shape in shapes.items()]
+
+
+def recipe_text(recipe: Recipe, architecture: str) -> str:
+    values = {"format": FORMAT, "architecture": architecture, **recipe_values(recipe)}
+    lines = (
+        yaml.safe_dump(
+            {key: value},
+            default_flow_style=None if isinstance(value, (list, dict)) else False,
+            allow_unicode=True,
+            width=100,
+        )
+        for key, value in values.items()
+    )
+    return _HEADER + "".join(lines)

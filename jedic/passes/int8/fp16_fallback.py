@@ -1,0 +1,128 @@
+"""Choose the layers that fall back to FP16: the most noise for each millisecond first."""
+
+from __future__ import annotations
+
+from itertools import accumulate
+from operator import or_
+from typing import Callable, Collection, Iterable, Iterator, NamedTuple, Sequence
+
+from jedic.bundle.report import Accuracy
+from jedic.errors import JedicError, listed
+from jedic.ir import Graph
+from jedic.ir.work import effort
+from jedic.passes.int8.accuracy import deciding, overshoot
+from jedic.passes.int8.sensitivity import Sensitivity
+
+# Within the budget, a fallback must take this share of the noise that is left. All together may add
+# this share to the time, and touch this share of the work: the user did choose INT8.
+_CLEAR_GAIN, _LITTLE_TIME, _LITTLE_WORK = 0.15, 0.05, 0.125
+_NONE: frozenset[int] = frozenset()
+
+
+class OverBudget(JedicError):
+    """No choice of layers keeps the loss within the budget."""
+
+
+class Prices:
+    """What leaving INT8 costs where no board is known. `search.prices` knows better."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._work = {x.index: effort(x.nodes) for x in graph.layers}
+
+    def cost(self, layers: Collection[int]) -> float:
+        """Return the time that FP16 for these layers adds, as a share of the network's."""
+        return sum(self._work[layer] for layer in layers) / (sum(self._work.values()) or 1)
+
+    def stays_slow(self, layers: Collection[int]) -> bool:
+        """Tell whether any of these layers would run on a device that is very slow in FP16."""
+        return False
+
+
+class _Offer(NamedTuple):
+    layers: frozenset[int]
+    merit: float  # noise taken away, over the time added
+
+
+def _ranked(sensitivities: Sequence[Sensitivity], prices: Prices) -> list[frozenset[int]]:
+    """Return sets of layers, best first. Each is one source's cure, or the start of the network."""
+    offers = [
+        _Offer(each.layers, each.noise / (prices.cost(each.layers) + 1e-9))
+        for each in sensitivities
+    ]
+    offers += _longer_starts(sensitivities, prices)
+    return [offer.layers for offer in sorted(offers, key=lambda offer: -offer.merit)]
+
+
+def _longer_starts(sensitivities: Sequence[Sensitivity], prices: Prices) -> Iterator[_Offer]:
+    """The first layers cost only a later cut, and are often the most sensitive."""
+    starts = [*accumulate((each.layers for each in sensitivities), or_, initial=_NONE)]
+    noise, cost = (
+        [0.0, *accumulate(each.noise for each in sensitivities)],
+        [*map(prices.cost, starts)],
+    )
+    at = 0
+    while at < len(sensitivities):
+        merits = {
+            end: (noise[end] - noise[at]) / (max(cost[end] - cost[at], 0) + 1e-9)
+            for end in range(at + 1, len(starts))
+        }
+        at = max(merits, key=merits.__getitem__)
+        yield _Offer(starts[at], merits[at])
+
+
+def cheap_fallback(
+    graph: Graph, sensitivities: Sequence[Sensitivity], prices: Prices
+) -> frozenset[int]:
+    """Return the layers whose fallback is worth it even within the budget."""
+    work = {layer.index: layer.macs for layer in graph.layers}
+    chosen = _NONE
+    for offer in _ranked(sensitivities, prices):
+        more = chosen | offer
+        left, after = (
+            sum(h.noise for h in sensitivities if not h.layers <= x) for x in (chosen, more)
+        )
+        if (
+            after < (1 - _CLEAR_GAIN) * left
+            and sum(work[layer] for layer in more) <= _LITTLE_WORK * sum(work.values())
+            and prices.cost(more) <= _LITTLE_TIME
+            and not prices.stays_slow(more)
+        ):
+            chosen = more
+    return chosen
+
+
+def least_fallback(
+    measure: Callable[[frozenset[int]], Accuracy],
+    sensitivities: Sequence[Sensitivity],
+    prices: Prices,
+    working: Collection[int],
+) -> frozenset[int]:
+    """Return the fewest of the best offers that meet the budget, by doubling and then bisecting.
+
+    Some of the `working` layers, which have weights, must be left in INT8.
+    """
+    choices = [_NONE]
+    for offer in _ranked(sensitivities, prices):
+        if (more := choices[-1] | offer) != choices[-1] and not more.issuperset(working):
+            choices.append(more)
+    too_few, enough = 0, len(choices)
+    while too_few + 1 < enough:
+        count = (
+            min(2 * too_few or 1, enough - 1) if enough == len(choices) else (too_few + enough) // 2
+        )
+        is_enough = overshoot(measure(choices[count])) <= 1
+        too_few, enough = (too_few, count) if is_enough else (count, enough)
+    if enough < len(choices):
+        return choices[enough]
+    last = deciding(measure(choices[too_few]))
+    raise OverBudget(
+        f"INT8 cannot meet --max-loss {last.budget:.3g}: the loss in {last.measure} is "
+        f"still {last.loss:.4f} with hardly a layer left in INT8.",
+        f"The most sensitive layers are {listed(most_sensitive(sensitivities))}.",
+        "Raise --max-loss, calibrate on more images, or use --precision fp16 or auto.",
+    )
+
+
+def most_sensitive(sensitivities: Iterable[Sensitivity], count: int = 5) -> list[int]:
+    worst = sorted(sensitivities, key=lambda each: -each.noise)
+    return list(dict.fromkeys(layer for each in worst for layer in sorted(each.layers)))[:count]
