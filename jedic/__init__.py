@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 # Both libraries report to their makers unless these are set before they load.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
+# Or idle BLAS threads spin after each product, on the cores that ONNX Runtime needs next.
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "12")
 
 __version__ = "0.1.0"
 

@@ -53,7 +53,7 @@ class Frontier:
         spent = self._held.keys() - wanted
         self._held = {name: t for name, t in {**self._held, **outputs}.items() if name in wanted}
         edges = [*inputs.values()], [*{**outputs, target.name: target}.values()]
-        options = {"threads": 1, "simulate": True, "keep_memory": False, "plugins": self._plugins}
+        options = {"threads": 1, "simulate": True, "plugins": self._plugins}
         session = (
             open_session(nodes, edges[0], edges[1], self._opsets, **options) if nodes else None
         )

@@ -13,6 +13,7 @@ from jedic.ir.graph import Graph
 from jedic.ir.nodes import elements, is_static, reads, writes
 
 _PIECE_ELEMENTS = 2**25
+_KEPT_PIECES = 2
 
 
 class Piece(NamedTuple):
@@ -42,9 +43,10 @@ class Observer:
         self._watched = set(watched)
         wanted = [t for node in graph.nodes for t in writes(node) if t.name in self._watched]
         pieces = _pieces(order.needed(graph.nodes, wanted), self._watched)
+        keep = len(pieces) <= _KEPT_PIECES  # memory that is given back must be faulted in again
         self._steps = [
             (
-                open_session(*piece[:3], graph.opsets, keep_memory=False, plugins=plugins),
+                open_session(*piece[:3], graph.opsets, keep_memory=keep, plugins=plugins),
                 piece.later,
             )
             for piece in chained(pieces, self._watched)

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from jedic.apps import Application
 from jedic.apps.evaluation.agreement import Truth, as_truth
 from jedic.apps.evaluation.scorecard import Mark, Marks, Scorecard
+from jedic.apps.tasks.detector import Detector
 from jedic.arrays import Array
 from jedic.bundle.report import Accuracy
 from jedic.ir import Graph
@@ -29,6 +30,7 @@ AT_THE_HEADS = "signal-to-noise at the heads (dB)"
 USUAL_BUDGET = 0.1
 _BUDGETS = {"mIoU": 0.15 / 3, "cosine": 0.05 / 3}
 _FOR_OBJECTS = 0.4 / 3
+_AT_A_DETECTORS_HEADS = 0.2  # where most of the noise falls on the background
 _SHARE_OF_A_SCORE = 0.1 / 3  # against labels
 _CHANCE_MISSES = 2  # that are forgiven where the cases are too few
 _MOST_VALUES = 2**14  # of one tensor in one sample, by which its noise is judged
@@ -48,6 +50,7 @@ class AccuracyCheck:
     def __init__(self, graph: Graph, reader: SampleReader, frames: Sequence[Sample]) -> None:
         self._reader, self._scorer = reader, reader.scorer
         self._has_task = type(reader.app) is not Application and all(f.is_image for f in frames)
+        self._is_detector = self._has_task and isinstance(reader.app, Detector)
         # A task's outputs may be decoded, and then say little about the noise in what decides them.
         self._watched = [
             t.name for t in (comparable_heads(graph) if self._has_task else graph.outputs)
@@ -82,7 +85,7 @@ class AccuracyCheck:
             samples=len(noise),
             held_out=held_out,
             interval=(max(low, 0), high),
-            budget=USUAL_BUDGET,
+            budget=_AT_A_DETECTORS_HEADS if self._is_detector else USUAL_BUDGET,
         )
         return self._by_task(before, after, by_noise) if before.scores() else by_noise
 
@@ -112,8 +115,7 @@ class AccuracyCheck:
         loss, cases = exact[measure] - found[measure], before.cases(measure)
         draws = before.resampled(measure) - after.resampled(measure)
         low, high = _interval(loss, draws, len(before))
-        of_objects = measure.endswith("agreement") and not measure.startswith(("top-1", "depth"))
-        budget = _BUDGETS.get(measure, _FOR_OBJECTS if of_objects else USUAL_BUDGET)
+        budget = _BUDGETS.get(measure, _FOR_OBJECTS if self._is_detector else USUAL_BUDGET)
         budget = _SHARE_OF_A_SCORE * exact[measure] if self._scorer else budget
         # The rule of three: no miss among n cases shows only that fewer than 3 in n are missed.
         high = min(max(high, 3 / cases), exact[measure])
@@ -140,7 +142,7 @@ def with_budget(measured: Accuracy, max_loss: float | None, *, has_labels: bool)
     """Return what is held to a budget and shown. `max_loss` is in the task's own measure."""
     steadier = measured.steadier
     if max_loss is not None:
-        steadier = steadier and replace(steadier, budget=max(USUAL_BUDGET, max_loss))
+        steadier = steadier and replace(steadier, budget=max(steadier.budget or 0, max_loss))
         return replace(measured, budget=max_loss, steadier=steadier)
     tells_more = has_labels or _share_of_budget(measured) > 1
     return measured if tells_more or steadier is None else steadier

@@ -28,7 +28,7 @@ from jedic.ir.nodes import (
     reads,
     writes,
 )
-from jedic.passes.int8.scheme import DeviceOf
+from jedic.passes.int8.scheme import DeviceOf, is_learned, trunk
 from jedic.passes.int8.weights import Kernel, along, kernel_of
 
 FIXED = 0  # the group of channels whose factor must stay 1
@@ -67,6 +67,15 @@ def has_channels(tensor: gs.Tensor) -> bool:
 def channel_tensors(graph: Graph) -> dict[str, gs.Variable]:
     computed = (t for node in graph.nodes if layer_of(node) is not None for t in writes(node))
     return {t.name: t for t in (*graph.inputs, *computed) if has_channels(t) and all(t.shape)}
+
+
+def decoded_tensors(graph: Graph) -> set[str]:
+    """Return those past the last learned layers. No reader can undo a factor on their channels."""
+    learned = {node.name for node in graph.nodes if is_learned(node)}
+    inner = learned | trunk(graph)
+    return {
+        t.name for node in graph.nodes if learned and node.name not in inner for t in writes(node)
+    }
 
 
 def wires(node: gs.Node) -> list[Wire]:
@@ -139,9 +148,11 @@ class ChannelGroups:
     def __init__(self, graph: Graph, undone: Collection[str] = ()) -> None:
         self._groups: dict[str, Array] = {}
         self.count = FIXED + 1
+        self._decoded = decoded_tensors(graph)
         for name, tensor in channel_tensors(graph).items():
-            self._groups[name] = self.count + np.arange(channel_count(tensor))
-            self.count += channel_count(tensor)
+            count = 1 if name in self._decoded else channel_count(tensor)
+            self._groups[name] = self.count + np.arange(count)
+            self.count += count
         self._pairs = [np.zeros((2, 0), int)]
         for tensor in (*graph.inputs, *graph.outputs):
             self._fix(tensor)
@@ -161,6 +172,7 @@ class ChannelGroups:
     def _visit(self, node: gs.Node, is_undone: bool) -> None:
         loose: list[gs.Tensor] = []
         known = all(tensor.name in self._groups for tensor in (*reads(node), *writes(node)))
+        known = known and not any(tensor.name in self._decoded for tensor in writes(node))
         if not known or node.attrs.get(PRECISION) == "fp32":  # whose values FP16 cannot hold
             pass
         elif is_undone:

@@ -20,7 +20,7 @@ from jedic.ir.nodes import elements, is_op, producer
 from jedic.passes.int8.channels import FIXED, ChannelGroups, channel_count, channel_kernel, gates
 from jedic.passes.int8.histograms import LEVELS
 from jedic.passes.int8.importance import Curve, Importance, slopes
-from jedic.passes.int8.scheme import DeviceOf, rounded_tensors, shared_scales
+from jedic.passes.int8.scheme import DeviceOf, is_learned, rounded_tensors, shared_scales
 from jedic.passes.int8.statistics import VALUES, Statistics
 
 _OCTAVE = 6  # points of the grid
@@ -165,7 +165,12 @@ class Equalizer:
 
     def _product(self, node: gs.Node, importance: Importance) -> _Product | None:
         kernel, name = channel_kernel(node), node.inputs[0].name if node.inputs else ""
-        if kernel is None or len(kernel.weights) > 1 or name not in self._rounded:
+        if (
+            kernel is None
+            or len(kernel.weights) > 1
+            or name not in self._rounded
+            or not is_learned(node)
+        ):
             return None
         if node.outputs[0].name not in self._statistics:
             return None

@@ -40,7 +40,7 @@ from jedic.wording import counted
 
 Fallback = Mapping[int, str]  # why each of these layers is in FP16
 
-_FOR_SENSITIVITY = 6  # samples, that give the ranges with which it is measured
+_FOR_SENSITIVITY = 4  # samples, that give the ranges with which it is measured
 _FAR_OVER = 3  # times the default budget
 _MUCH_WORK = 0.1
 

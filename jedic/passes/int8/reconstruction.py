@@ -139,17 +139,18 @@ class _Layer:
         if (undo := producer(source)) is not None and is_op(undo, "DequantizeLinear"):
             source, scale = undo.inputs[0], undo.inputs[1].values
         count, groups = len(self._chosen[0]), len(self.kernel.weights)
-        columns = np.empty((self.kernel.weights[:, 0].size, len(self._chosen), count), np.float32)
+        _, _, channels, taps = self.kernel.weights.shape
+        columns = np.empty((groups * channels, taps, len(self._chosen), count), np.float32)
 
         def pick(batch: int, values: Array) -> None:
-            index, factors = self._chosen[batch], scale
+            index, factors = self._chosen[batch][None], scale
             if twin.op == "Conv":
-                index, inside = _taps(twin, np.unravel_index(index, self._grid))
+                index, inside = _taps(twin, np.unravel_index(index[0], self._grid))
                 factors = inside * scale
-            columns[:, batch] = (self._rows(values).take(index, 1) * factors).reshape(-1, count)
+            np.multiply(self._rows(values).take(index, 1), factors, out=columns[:, :, batch])
 
         frontier.advance(source, pick)
-        return columns.reshape(groups, -1, columns[0].size)
+        return columns.reshape(groups, channels * taps, -1)
 
     def _rows(self, values: Array) -> Array:
         if self._node.op == "Conv":

@@ -20,9 +20,9 @@ from jedic.passes.int8.samples import Sample, SampleReader, spread
 from jedic.passes.int8.scheme import RANGES, DeviceOf, int8_device, quantized_reads
 from jedic.progress import Step
 
-_FRAMES = 2, 4  # the fewest and the most
-_EFFORT = 1e11  # that all trials may take
-_FEWEST_TRIALS = 28
+_FRAMES = 1, 4  # the fewest and the most
+_EFFORT = 5e10  # that all trials may take
+_FEWEST_TRIALS = 20
 _PIECES = 12
 
 _INPUTS = -1  # stands for the layer that writes them

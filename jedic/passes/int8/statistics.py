@@ -12,7 +12,7 @@ from jedic.ir import Graph
 from jedic.ir.digests import content_digest
 from jedic.ir.nodes import describe, producer
 from jedic.ir.observing import Observer
-from jedic.passes.int8.channels import channel_axis, channel_count, channel_tensors
+from jedic.passes.int8.channels import channel_axis, channel_count, channel_tensors, decoded_tensors
 from jedic.passes.int8.samples import Sample, SampleReader, identities
 from jedic.progress import Step
 
@@ -28,6 +28,7 @@ _MIDDLES = np.append(0, (_EDGES[1:-1] + _EDGES[2:]) / 2)
 VALUES = np.concatenate([_MIDDLES, -_MIDDLES])  # that the bins stand for
 
 _POSITIONS = 512  # of a channel in one frame; its extremes are always counted
+_OF_A_WHOLE = 2**13
 
 
 class Channels(NamedTuple):
@@ -94,10 +95,16 @@ def observe(
 def gather(graph: Graph, reader: SampleReader, frames: Sequence[Sample]) -> Statistics:
     def analyse() -> Statistics:
         tensors, rng = channel_tensors(graph), np.random.default_rng(0)
-        found = {name: Channels.empty(channel_count(tensor)) for name, tensor in tensors.items()}
+        whole = decoded_tensors(graph)  # each counts as one channel; some have thousands
+        found = {
+            n: Channels.empty(1 if n in whole else channel_count(t)) for n, t in tensors.items()
+        }
         with np.errstate(all="ignore"):
             for name, values in observe(graph, tensors, reader, frames):
-                found[name].add(values, channel_axis(tensors[name]), _POSITIONS * reader.batch, rng)
+                axis, most = (
+                    (0, _OF_A_WHOLE) if name in whole else (channel_axis(tensors[name]), _POSITIONS)
+                )
+                found[name].add(values, axis, most * reader.batch, rng)
         return found
 
     key = "statistics", content_digest(graph), identities(frames)
