@@ -12,6 +12,7 @@ from jedic.arrays import Array
 
 OVERLAPS = np.linspace(0.5, 0.95, 10)  # COCO's thresholds
 _RECALLS = np.linspace(0, 1, 101)
+_AT_ONCE = 2**17  # detections, over all the draws that are worked out together
 
 
 class Mark:
@@ -137,21 +138,23 @@ class Matches(Mark):
             shown += objects > 0
             # Most are wrong at every overlap. A count of those spares a column for each.
             near = (verdicts[rows] >= 0).any(axis=1)
-            for draw in np.flatnonzero(objects):
-                weights = counts[draw, images[rows]]
-                weighted = verdicts[rows[near]].T * weights[near]
-                astray = np.where(near, 0, weights).cumsum()[near]
-                sums[draw] += _average_precision(weighted, astray, objects[draw])
+            having = np.flatnonzero(objects)
+            for draws in np.array_split(having, len(having) * len(rows) // _AT_ONCE + 1):
+                weights = counts[draws][:, None, images[rows]]
+                weighted = verdicts[rows[near]].T * weights[..., near]
+                astray = np.where(near, 0, weights).cumsum(axis=2)[..., near]
+                sums[draws] += _average_precision(weighted, astray, objects[draws, None, None])
         return np.asarray(sums / shown)
 
 
-def _average_precision(verdicts: Array, astray: Array, objects: int) -> float:
-    """Average the best precision at or beyond each of 101 recalls, for each row of `verdicts`.
+def _average_precision(verdicts: Array, astray: Array, objects: Array) -> Array:
+    """Average the best precision at or beyond each of 101 recalls, and over the overlaps.
 
-    `astray` counts the wrong detections that come before each column and have none themselves.
+    `verdicts` is draws x overlaps x detections. `astray` counts the wrong detections that come
+    before each of those and have no column themselves.
     """
-    right = np.maximum(verdicts, 0).cumsum(axis=1)
-    judged = np.abs(verdicts).cumsum(axis=1) + astray
-    best = np.maximum.accumulate((right / np.maximum(judged, 1))[:, ::-1], axis=1)[:, ::-1]
+    right = np.maximum(verdicts, 0).cumsum(axis=2)
+    judged = np.abs(verdicts).cumsum(axis=2) + astray
+    best = np.maximum.accumulate((right / np.maximum(judged, 1))[..., ::-1], axis=2)[..., ::-1]
     reached = np.diff(_RECALLS.searchsorted(right / objects, "right"), prepend=0)
-    return float((best * reached).sum()) / (len(_RECALLS) * len(verdicts))
+    return np.asarray((best * reached).sum(axis=2).mean(axis=1) / len(_RECALLS))

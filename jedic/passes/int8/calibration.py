@@ -27,9 +27,8 @@ from jedic.passes.int8.samples import Sample, SampleReader, augmented, identitie
 from jedic.passes.int8.scheme import DeviceOf, rounded_tensors
 from jedic.passes.int8.statistics import Statistics, gather, observe, require_finite
 
-_FRAMES = 8, 80  # the fewest and most, with augmentations
-# Between those, as many as this work pays for: to observe, to reconstruct on, and for the check.
-_OBSERVED_MACS, _FITTED_MACS, _CHECKED_MACS = 2e11, 1e11, 4e10
+_FRAMES = 8, 80  # the fewest and most, with augmentations, that weights are reconstructed on
+_MACS, _MACS_FOR_THE_CHECK = 1e11, 6e10  # between those, as many as this work pays for
 
 
 class Calibrated(NamedTuple):
@@ -67,10 +66,8 @@ class Calibrator:
         self._source, self._device_of, self._reader = graph, device_of, reader
         self._frames, self._given, self._method, self._exact = frames, given, method, exact
         work = max(sum(map(macs, graph.nodes)) / reader.batch, 1)
-        counts = (
-            int(np.clip(x / work, *_FRAMES)) for x in (_OBSERVED_MACS, _FITTED_MACS, _CHECKED_MACS)
-        )
-        self._count, self._fitted, self._checked = counts if augment else [len(frames)] * 3
+        counts = (int(np.clip(each / work, *_FRAMES)) for each in (_MACS, _MACS_FOR_THE_CHECK))
+        self._count, self._for_the_check = counts if augment else [len(frames)] * 2
         self.halves = [half for half in (frames[::2], frames[1::2]) if half]
         self._shown = [augmented(half, self._count // len(self.halves)) for half in self.halves]
         rules = [*map(device_of, graph.nodes)]
@@ -87,10 +84,7 @@ class Calibrator:
         added = scale_channels(graph, factors, device_of)
         ranges = {**dict.fromkeys(added, SIGMOID_RANGE), **ranges, **self._given}
         factors = _combined(signs, factors)
-        if half is None:
-            fitted_on = spread(augmented(self._frames, self._fitted), self._fitted)
-        else:
-            fitted_on = frames[: self._checked // 2]
+        fitted_on = spread(frames, self._count if half is None else self._for_the_check // 2)
         return Calibrated(graph, ranges, factors, noise, fitted_on)
 
     def peaks(self) -> dict[str, float]:

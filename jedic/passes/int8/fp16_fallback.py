@@ -16,6 +16,7 @@ from jedic.passes.int8.sensitivity import Sensitivity
 # Within the budget, a fallback must take this share of the noise that is left. All together may add
 # this share to the time, and touch this share of the work: the user did choose INT8.
 _CLEAR_GAIN, _LITTLE_TIME, _LITTLE_WORK = 0.15, 0.05, 0.125
+_STEP = 0.15  # of the noise that is left; the check could not tell a smaller one from chance
 _NONE: frozenset[int] = frozenset()
 
 
@@ -78,11 +79,8 @@ def cheap_fallback(
     chosen = _NONE
     for offer in _ranked(sensitivities, prices):
         more = chosen | offer
-        left, after = (
-            sum(h.noise for h in sensitivities if not h.layers <= x) for x in (chosen, more)
-        )
         if (
-            after < (1 - _CLEAR_GAIN) * left
+            _left(sensitivities, more) < (1 - _CLEAR_GAIN) * _left(sensitivities, chosen)
             and sum(work[layer] for layer in more) <= _LITTLE_WORK * sum(work.values())
             and prices.cost(more) <= _LITTLE_TIME
             and not prices.stays_slow(more)
@@ -101,10 +99,12 @@ def least_fallback(
 
     Some of the `working` layers, which have weights, must be left in INT8.
     """
-    choices = [_NONE]
+    choices, more = [_NONE], _NONE
     for offer in _ranked(sensitivities, prices):
-        if (more := choices[-1] | offer) != choices[-1] and not more.issuperset(working):
+        more = more if (more | offer).issuperset(working) else more | offer
+        if _left(sensitivities, more) < (1 - _STEP) * _left(sensitivities, choices[-1]):
             choices.append(more)
+    choices += [more] * (more != choices[-1])
     too_few, enough = 0, len(choices)
     while too_few + 1 < enough:
         count = (
@@ -121,6 +121,10 @@ def least_fallback(
         f"The most sensitive layers are {listed(most_sensitive(sensitivities))}.",
         "Raise --max-loss, calibrate on more images, or use --precision fp16 or auto.",
     )
+
+
+def _left(sensitivities: Iterable[Sensitivity], in_fp16: frozenset[int]) -> float:
+    return sum(each.noise for each in sensitivities if not each.layers <= in_fp16)
 
 
 def most_sensitive(sensitivities: Iterable[Sensitivity], count: int = 5) -> list[int]:

@@ -112,6 +112,8 @@ def _weight_scales(weights: Array, axis: int, on_grid: bool) -> Array:
     # Weights that were quantized before are multiples of some scale. Finding it loses nothing.
     unsolved = np.arange(len(rows) if on_grid else 0)
     for count in (LEVELS, LEVELS + 1, *range(LEVELS - 1, 0, -1)):
+        if not unsolved.size:
+            break
         steps = rows[unsolved] * (count / largest[unsolved, None])
         exact = ((np.abs(steps - np.round(steps)) < 1e-3) & (steps < LEVELS + 0.5)).all(axis=1)
         levels[unsolved[exact]] = count

@@ -9,6 +9,7 @@ import math
 from pathlib import Path
 from typing import Callable, Dict, Sequence
 
+import cv2
 import numpy as np
 import onnx_graphsurgeon as gs
 
@@ -122,7 +123,7 @@ class _Layer:
         total, rng = math.prod(self._grid), np.random.default_rng(0)
         affordable = _MOST_VALUES // (batches * kernel.weights[:, 0].size)
         count = min(max(affordable, 1), _POSITIONS * batch, total)
-        self._chosen = [np.sort(rng.choice(total, count, replace=False)) for _ in range(batches)]
+        self._chosen = np.sort([rng.choice(total, count, replace=False) for _ in range(batches)])
 
     def note_results(self, batch: int, values: Array) -> None:
         with self._file.open("ab") as file:
@@ -138,16 +139,17 @@ class _Layer:
         source, scale = twin.inputs[0], np.ones((), np.float32)
         if (undo := producer(source)) is not None and is_op(undo, "DequantizeLinear"):
             source, scale = undo.inputs[0], undo.inputs[1].values
-        count, groups = len(self._chosen[0]), len(self.kernel.weights)
-        _, _, channels, taps = self.kernel.weights.shape
-        columns = np.empty((groups * channels, taps, len(self._chosen), count), np.float32)
+        groups, _, channels, taps = self.kernel.weights.shape
+        columns = np.empty((groups * channels, taps, *self._chosen.shape), np.float32)
+
+        index, factors = self._chosen[None], np.broadcast_to(scale, (1, *self._chosen.shape))
+        if twin.op == "Conv":
+            index, inside = _taps(twin, np.unravel_index(self._chosen, self._grid))
+            factors = inside * scale
 
         def pick(batch: int, values: Array) -> None:
-            index, factors = self._chosen[batch][None], scale
-            if twin.op == "Conv":
-                index, inside = _taps(twin, np.unravel_index(index[0], self._grid))
-                factors = inside * scale
-            np.multiply(self._rows(values).take(index, 1), factors, out=columns[:, :, batch])
+            picked = self._rows(values).take(index[:, batch], 1)
+            np.multiply(picked, factors[:, batch], out=columns[:, :, batch])
 
         frontier.advance(source, pick)
         return columns.reshape(groups, channels * taps, -1)
@@ -161,7 +163,7 @@ class _Layer:
 def _taps(conv: gs.Node, places: Sequence[Array]) -> tuple[Array, Array]:
     """Return where each tap reads for each place of the result, and whether that is no padding."""
     window, sizes = window_of(conv), conv.inputs[0].shape[2:]
-    offsets = np.indices(window.kernel).reshape(len(sizes), -1, 1)
+    offsets = np.indices(window.kernel).reshape(len(sizes), -1, 1, 1)
     index, inside = places[0][None], np.ones(1, bool)
     for axis, size in enumerate(sizes):
         start = places[axis + 1] * window.strides[axis] - window.before[axis]
@@ -201,8 +203,7 @@ class _Regression:
         diagonal += ridge * diagonal.mean(axis=1, keepdims=True) + 1e-20
         # All outputs share the one matrix, which makes this a safe step towards each one's optimum.
         errors = self._centred(self._targets - self._old @ inputs)
-        change = np.linalg.solve(gram, inputs @ (errors * self._counts).swapaxes(1, 2))
-        change = change.swapaxes(1, 2)
+        change = _solve(gram, inputs @ (errors * self._counts).swapaxes(1, 2)).swapaxes(1, 2)
         effect = self._centred(change @ inputs)
         both = self._mean(effect * effect).astype(float) * self._mean(errors * errors)
         explained = np.square(self._mean(effect * errors), dtype=float) / (both + 1e-60)
@@ -223,3 +224,13 @@ class _Regression:
     def _centred(self, values: Array) -> Array:
         """Take off what a bias can."""
         return values if self._kernel.bias is None else values - self._mean(values)
+
+
+def _solve(grams: Array, sides: Array) -> Array:
+    """NumPy has no Cholesky solver, which is five times as quick on one large matrix."""
+    if len(grams) > 1:
+        return np.asarray(np.linalg.solve(grams, sides))
+    size = grams[0].diagonal().mean()  # OpenCV's test for a singular matrix is not relative
+    return np.asarray(
+        cv2.solve(grams[0] / size, sides[0] / size, flags=cv2.DECOMP_CHOLESKY)[1][None]
+    )
