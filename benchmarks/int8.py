@@ -1,4 +1,4 @@
-"""INT8 accuracy beside other quantizers, how well the accuracy check foresees it, and peak memory."""
+"""INT8 accuracy beside other quantizers, how well the check foresees it, and peak memory."""
 
 from __future__ import annotations
 

@@ -15,13 +15,8 @@ from jedic.bundle.manifest import Manifest
 from jedic.bundle.reader import Bundle
 from jedic.compiler.compilation import Extent
 from jedic.compiler.decisions import decide, planner_for
-from jedic.compiler.driver import (
-    choose_target,
-    compile_with,
-    dry_run,
-    logging_only_errors,
-    reusable,
-)
+from jedic.compiler.driver import compile_with
+from jedic.compiler.opening import choose_target, logging_only_errors, open_compilation, reusable
 from jedic.compiler.recipe_files import read_options
 from jedic.errors import InputError, JedicError
 from jedic.files import StrPath
@@ -173,7 +168,7 @@ def _rates(rates: Sequence[float], count: int) -> list[float]:
 
 def _network(source: StrPath | Graph, target: Target, options: Options) -> _Network:
     """Choosing for the network alone also shows what INT8 costs it, and whether that pays."""
-    with logging_only_errors(), dry_run(source, target, options) as c:
+    with logging_only_errors(), open_compilation(source, target, options) as c:
         planner = planner_for(c.run(Extent.SOURCE))
         alone, space = decide(c, planner), planner.space
         space.orders = [x for x in space.orders if has_int8(alone.order) or not has_int8(x)]
@@ -197,7 +192,7 @@ def _make(
         if path is not None:
             bundle = compile_with(source, given)
             return mapping, bundle.manifest, bundle
-        with dry_run(source, target, given) as c:
+        with open_compilation(source, target, given) as c:
             return mapping, c.needs(c.run(Extent.STAGES).manifest, "describe"), None
     except OverBudget:
         if not options.any_precision:

@@ -19,7 +19,7 @@ import numpy as np
 
 from jedic.compiler.compilation import Extent
 from jedic.compiler.decisions import planner_for
-from jedic.compiler.driver import dry_run
+from jedic.compiler.opening import open_compilation
 from jedic.models import load_model
 from jedic.options import Options
 from jedic.search.costs import CostModel
@@ -163,7 +163,7 @@ def spreads(predictions: Iterable[Prediction]) -> dict[str, tuple[float, float]]
 def jedi_estimates(name: str) -> tuple[float, float]:
     """Return the images/s on the GPU alone, and with the best split that uses the DLA."""
     graph = load_model(f"zoo:{name}-relu", None, (1, 3, 416, 416), None, None, shapes_only=True)
-    with dry_run(graph, TARGETS["xavier"], Options(verify=False)) as c:
+    with open_compilation(graph, TARGETS["xavier"], Options(verify=False)) as c:
         space = planner_for(c.run(Extent.SOURCE)).space
     search = Search(space.chain, CostModel(TARGETS["xavier"]), space.in_flight)
     alone, split = (search.ranked(part, 1)[0] for part in (space.orders[:1], space.orders[1:]))

@@ -12,7 +12,7 @@ from typing import Any, Callable, Dict, NamedTuple, Sequence
 
 from jedic import Graph
 from jedic.compiler.compilation import Extent
-from jedic.compiler.driver import dry_run
+from jedic.compiler.opening import open_compilation
 from jedic.ir.nodes import elements
 from jedic.models import load_model
 from jedic.options import Options
@@ -214,7 +214,7 @@ def _workload(
     options = Options(
         split=split, precision=precision, streams=streams, strict=strict, verify=False
     )
-    with dry_run(_graph(source, shape), TARGETS[board], options) as compilation:
+    with open_compilation(_graph(source, shape), TARGETS[board], options) as compilation:
         compilation.run(Extent.STAGES)
     in_fp16 = float_layers(compilation.baseline.network) if fp16_heads else set()
     return Workload(compilation.stages, in_fp16)

@@ -13,7 +13,7 @@ from jedic.apps.tasks.names import read_names
 from jedic.apps.tasks.registry import BUILT_IN
 from jedic.bundle.report import Provenance
 from jedic.compiler.compilation import Compilation
-from jedic.compiler.recipe_files import recipe_values
+from jedic.compiler.recipe_files import plain_values
 from jedic.files import StrPath, sha256
 from jedic.ir import Graph
 from jedic.ir.digests import content_digest
@@ -25,17 +25,12 @@ _LIBRARIES = ("numpy", "onnx", "onnxruntime", "cv2")
 
 def model_sha256(model: StrPath | Graph, weights: StrPath | None, graph: Graph) -> str:
     """Return the hash of the one file, or of the hashes of several, or of a graph without any."""
-    files = [*map(Path, model_files(model, weights))]
-    is_onnx = graph.origin is not None  # which takes nothing from a .weights beside it
-    unread = {".names", *[".weights"] * is_onnx}
-    hashes = [sha256(x) for x in sorted(set(files)) if x.is_file() and x.suffix not in unread]
-    if len(hashes) == 1:
-        return hashes[0]
-    return (
-        hashlib.sha256("".join(sorted(hashes)).encode()).hexdigest()
-        if hashes
-        else content_digest(graph)
-    )
+    unread = {".names", ".weights"} if str(model).lower().endswith(".onnx") else {".names"}
+    files = {*map(Path, model_files(model, weights))}
+    hashes = sorted(sha256(x) for x in files if x.is_file() and x.suffix not in unread)
+    if len(hashes) > 1:
+        return hashlib.sha256("".join(hashes).encode()).hexdigest()
+    return hashes[0] if hashes else content_digest(graph)
 
 
 def provenance(c: Compilation, model_hash: str) -> Provenance:
@@ -43,9 +38,7 @@ def provenance(c: Compilation, model_hash: str) -> Provenance:
     return Provenance(
         model_sha256=model_hash,
         calibration_sha256=c.calibration.sha256 if c.calibration else None,
-        options={
-            k: v for k, v in recipe_values(c.options).items() if k not in ("output", "dump_passes")
-        },
+        options=plain_values(replace(c.options, output=None, dump_passes=None)),
         versions={"jedic": __version__, "python": platform.python_version(), **versions},
     )
 

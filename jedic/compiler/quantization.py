@@ -60,7 +60,7 @@ def read_calibration(c: Compilation) -> None:
     )
     if c.draft is not None and c.uses_int8:
         require_ranges(options, c.imported)
-    elif c.draft is not None and is_wanted and not options.any_precision:
+    elif c.draft is not None and is_wanted and not options.any_precision and not options.recipe:
         _log.warning("no stage is INT8, so nothing is quantized. For that, add: --precision int8")
     read_samples(c)
 

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Dict, List, Mapping, Optional, Union
 
+import msgspec
 import yaml
 
 from jedic.errors import InputError, suggest
+from jedic.files import StrPath
 from jedic.ir import Graph
 from jedic.ir.digests import architecture_digest
 from jedic.models.input_shapes import parse_shapes
@@ -21,6 +24,15 @@ FORMAT = 1
 _KEYS = ("format", "architecture", *OF_A_RECIPE)
 _FORM = "A recipe has one option on each line, like: precision: int8"
 _HEADER = "# Each key is an option of jedic compile. Use it with: --recipe FILE\n"
+_OF_CODE = "app", "backend"  # they may name a Python class
+_FORMS: dict[str, tuple[Any, str]] = {  # of the keys that take more than a word
+    **dict.fromkeys(OF_STAGES, (Union[str, List[Optional[str]], None], "one value, or [A, B]")),
+    **dict.fromkeys(
+        ["names", "frame_size", *(name for name, flag in FLAGS.items() if flag.kind is list)],
+        (Union[str, List[str], None], "its flag takes it, or as a list of those: [A, B]"),
+    ),
+    "app_options": (Optional[Dict[str, Any]], "{KEY: VALUE}"),
+}
 _DEEPEST = 3  # an application's option may be a list of lists
 # What a recipe says of the first no longer holds once a flag changes any of the others.
 _DEPENDS_ON = {
@@ -41,7 +53,7 @@ def read_options(keywords: Mapping[str, Any]) -> Options:
     path = Path(given["recipe"])
     stored, lines = _read(path)
     kept = _still_holding(stored, given)
-    for name in (x for x in ("app", "backend") if ":" in kept.get(x, "")):
+    for name in (x for x in _OF_CODE if ":" in kept.get(x, "")):
         raise InputError(
             f"{path}, line {lines[name]}: the Python class {kept[name]} is not run unasked.",
             f"If you trust that code, add: {flag_of(name)} {shlex.quote(kept[name])}",
@@ -59,10 +71,8 @@ def _still_holding(stored: dict[str, Any], given: Mapping[str, Any]) -> dict[str
         stale.update(x for x in OF_STAGES if x == "streams" or isinstance(stored.get(x), list))
     if not given.get("embed", True):
         stale.update(["frame_size", "top_k"])
-    if (
-        "app" in given
-        and given["app"].rpartition(":")[2] != stored.get("app", "").rpartition(":")[2]
-    ):
+    old, new = (each.get("app", "").rpartition(":")[2] for each in (stored, given))
+    if new not in ("", old):
         stale.add("app_options")
     kept = {name: value for name, value in stored.items() if name not in stale}
     if "precision" in stale and "int8" in stored["precision"]:
@@ -96,11 +106,11 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, int]]:
                 raise InputError(f"{name} was given on line {lines[name]} already.", "Keep one.")
             lines[name], value = line, _plain(node)
             if _is_given(name, value):
-                values[name] = (
-                    path.parent / value if name == "names" and isinstance(value, str) else value
-                )
+                values[name] = value
         except InputError as error:
             raise InputError(f"{path}, line {line}: {error.message}", *error.hints) from None
+    if isinstance(values.get("names"), str):
+        values["names"] = path.parent / values["names"]
     return values, lines
 
 
@@ -123,21 +133,11 @@ def _is_given(name: str, value: Any) -> bool:
         )
     if name == "format" and value != str(FORMAT):
         raise InputError(f"this jedic reads recipe format {FORMAT}, not {value}.", "Upgrade jedic.")
-    kind = FLAGS[name].kind if name in FLAGS else str
-    if isinstance(value, list):
-        is_listed = kind is list or name in (*OF_STAGES, "names", "frame_size")
-        fits = is_listed and all(
-            isinstance(x, str) or (x is None and name in OF_STAGES) for x in value
-        )
-    else:
-        fits = isinstance(value, dict) if kind is dict else not isinstance(value, dict)
-    if value is not None and not fits:
-        like = (
-            "{KEY: VALUE}" if kind is dict else f"[{FLAGS[name].metavar}]" if kind is list else ""
-        )
-        raise InputError(
-            f"{name} cannot be {value}.", f"Write it as {like or 'one word or number'}."
-        )
+    form, example = _FORMS.get(name, (Optional[str], "one word or number"))
+    try:
+        msgspec.convert(value, form)
+    except msgspec.ValidationError:
+        raise InputError(f"{name} cannot be {value}.", f"Write it as {example}.") from None
     return value is not None and name != "format"
 
 
@@ -151,40 +151,32 @@ def require_architecture(graph: Graph, options: Options) -> None:
         )
 
 
-def recipe_values(recipe: Recipe) -> dict[str, Any]:
+def plain_values(recipe: Recipe) -> dict[str, Any]:
     """Return the options that are not at their defaults, as values that JSON and YAML hold."""
-    values = {each.name: getattr(recipe, each.name) for each in fields(recipe) if each.metadata}
-    usual = type(recipe)()
-    return {
-        name: _stored(name, value)
-        for name, value in values.items()
-        if value is not None
-        and not (isinstance(value, (bool, tuple)) and value == getattr(usual, name))
-    }
+    given = ((x.name, getattr(recipe, x.name), x.default) for x in fields(recipe) if x.metadata)
+    return {name: _stored(name, x) for name, x, usual in given if x is not usual and x is not None}
 
 
 def _stored(name: str, value: Any) -> Any:
-    """A file goes by its name alone, and data from Python by its type."""
     if name in ("pin", "layer_precision") and isinstance(value, Mapping):
         return [f"{layers}={setting}" for layers, setting in value.items()]
     if name == "input_shape":
         return _shape_texts(parse_shapes(value))
     if name == "frame_size":
         return "{}x{}".format(*value)
-    if name == "app_options":
-        return {key: _stored("", each) for key, each in value.items()}
-    if isinstance(value, (list, tuple)) and name not in ("calibration", "validation"):
-        return [_stored("" if name == "names" else name, each) for each in value]
-    is_file = name in ("app", "backend", "plugins") or (name in FLAGS and FLAGS[name].kind is Path)
-    if is_file:
-        is_named = isinstance(value, str) or hasattr(value, "__fspath__")
-        return (
-            Path(value).absolute().name.encode(errors="replace").decode()
-            if is_named
-            else f"<{type(value).__name__}>"
-        )
-    plain = value.tolist() if hasattr(value, "tolist") else value
-    return plain if isinstance(plain, (str, int, float, list, type(None))) else str(plain)
+    if name == "plugins":
+        return [*map(_file_name, value)]
+    if isinstance(value, (str, os.PathLike)) and (FLAGS[name].kind is Path or name in _OF_CODE):
+        return _file_name(value)
+    if name in ("calibration", "validation"):
+        return f"<{type(value).__name__}>"
+    return msgspec.to_builtins(
+        value, enc_hook=lambda x: x.tolist() if hasattr(x, "tolist") else str(x)
+    )
+
+
+def _file_name(path: StrPath) -> str:
+    return Path(path).absolute().name.encode(errors="replace").decode()
 
 
 def _shape_texts(shapes: Mapping[str | None, tuple[int, ...]]) -> list[str]:
@@ -192,14 +184,12 @@ def _shape_texts(shapes: Mapping[str | None, tuple[int, ...]]) -> list[str]:
 
 
 def recipe_text(recipe: Recipe, architecture: str) -> str:
-    values = {"format": FORMAT, "architecture": architecture, **recipe_values(recipe)}
-    lines = (
-        yaml.safe_dump(
-            {key: value},
-            default_flow_style=None if isinstance(value, (list, dict)) else False,
-            allow_unicode=True,
-            width=100,
-        )
-        for key, value in values.items()
-    )
-    return _HEADER + "".join(lines)
+    text = _HEADER
+    for key, value in {
+        "format": FORMAT,
+        "architecture": architecture,
+        **plain_values(recipe),
+    }.items():
+        style = None if isinstance(value, (list, tuple, dict)) else False  # a list on one line
+        text += yaml.safe_dump({key: value}, default_flow_style=style, allow_unicode=True)
+    return text

@@ -13,9 +13,9 @@ from jedic.bundle.manifest import Stage
 from jedic.bundle.reader import Bundle
 from jedic.bundle.report import Report
 from jedic.compiler.compilation import Extent
-from jedic.compiler.driver import choose_target, dry_run, source_graph
+from jedic.compiler.opening import choose_target, open_compilation, source_graph
 from jedic.compiler.provenance import settled_recipe
-from jedic.compiler.recipe_files import recipe_values
+from jedic.compiler.recipe_files import plain_values
 from jedic.files import StrPath
 from jedic.ir import Graph
 from jedic.ir.layers import can_cross, crossings
@@ -74,7 +74,7 @@ def inspect_model(model: StrPath | Graph, options: Options) -> Inspection:
     ):
         graph = source_graph(model, options, shapes_only=options.weights is None)
         return _of_the_layers(graph, target, precision, options.exact)
-    with dry_run(model, target, options) as c:
+    with open_compilation(model, target, options) as c:
         found = _of_the_layers(c.graph.copy(), target, precision, options.exact)
         manifest = c.needs(c.run(Extent.STAGES).manifest, "describe")
     return replace(
@@ -83,7 +83,7 @@ def inspect_model(model: StrPath | Graph, options: Options) -> Inspection:
         stages=manifest.stages,
         boundaries=manifest.boundaries,
         report=c.report,
-        recipe=recipe_values(settled_recipe(c)),
+        recipe=plain_values(settled_recipe(c)),
     )
 
 

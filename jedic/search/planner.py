@@ -38,9 +38,8 @@ class Planner:
     def choose(self) -> Found | None:
         """Return the fastest, unless a more accurate one is as fast for all that can be told."""
         best_of = self._ranking(self.space.losses)
-        if (best := best_of(_any)) is None or not (
-            self.space.any_precision and has_int8(best.order)
-        ):
+        best = best_of(_any)
+        if best is None or not (self.space.any_precision and has_int8(best.order)):
             return best
         alone, in_float = best_of(_without(has_dla)), best_of(_without(has_int8))
         if alone and has_dla(best.order) and _gain(best, alone) < CLEAR_GAIN:
@@ -61,10 +60,7 @@ class Planner:
         space = self.space
         space.chain.learn(stages, moved)
         estimate = Workload(stages, in_fp16).estimate(self.model, space.in_flight, self.embedded_ms)
-        noise = (
-            self.tried[mapping].noise if mapping in self.tried else space.losses.noise_of(stages)
-        )
-        self.tried[mapping] = Found(mapping, estimate.throughput, noise)
+        self.tried[mapping] = Found(mapping, estimate.throughput, space.losses.noise_of(stages))
 
     def learn_accuracy(
         self, mapping: Mapping, without_fallback: Accuracy | None, *, is_met: bool
@@ -111,12 +107,9 @@ class Planner:
         alone = best_of(_without(has_dla)) or next(iter(at_any_latency.ranked(on_the_gpu, 1)), None)
         shown: list[tuple[Found | None, str]]
         if losses.noise:
-            accurate, fastest = (
-                best_of(_without(has_int8)),
-                self._ranking(LOSSLESS._replace(noise=losses.noise), blind=True)(_any),
-            )
-            shown = [(chosen, "chosen"), (accurate, "most accurate"), (fastest, "fastest")]
-            shown.append((alone, "GPU alone"))
+            fastest = self._ranking(LossModel(losses.noise), blind=True)(_any)
+            shown = [(chosen, "chosen"), (best_of(_without(has_int8)), "most accurate")]
+            shown += [(fastest, "fastest"), (alone, "GPU alone")]
         else:
             rivals = map(self._as_known, self._search(losses).ranked(self.space.orders, SHOWN))
             others = [x for x in rivals if x.mapping.split.devices != chosen.mapping.split.devices]
@@ -146,15 +139,14 @@ class Planner:
         def merit(found: Found) -> float:
             return found.score * (1 if found.mapping in self.tried else _WORTH_REDOING)
 
+        def is_in_play(tried: Found) -> bool:
+            is_hopeful = tried.noise <= losses.most_noise and (blind or self._may_work(tried.order))
+            return is_hopeful or tried.mapping in self.checked
+
         def best_of(is_wanted: Filter) -> Found | None:
             orders = [x for x in self.space.orders if is_wanted(x) and (blind or self._may_try(x))]
-            found = [*map(self._as_known, search.ranked(orders, 1))] + [
-                x
-                for x in self.tried.values()
-                if is_wanted(x.order)
-                and (blind or x.mapping in self.checked or self._may_work(x.order))
-                and (x.mapping in self.checked or x.noise <= losses.most_noise)
-            ]
+            found = [*map(self._as_known, search.ranked(orders, 1))]
+            found += [x for x in self.tried.values() if is_wanted(x.order) and is_in_play(x)]
             return min((x for x in found if x.score < math.inf), key=merit, default=None)
 
         return best_of
@@ -170,10 +162,8 @@ class Planner:
         return self._may_work(order) and may_check and (spare or len(self.tried) < _MOST_TRIED)
 
     def _search(self, losses: LossModel, in_flight: InFlight | None = None) -> Search:
-        space = self.space
-        return Search(
-            space.chain, self.model, in_flight or space.in_flight, self.embedded_ms, losses
-        )
+        in_flight = in_flight or self.space.in_flight
+        return Search(self.space.chain, self.model, in_flight, self.embedded_ms, losses)
 
     def _as_known(self, found: Found) -> Found:
         """With one batch in flight, a second stream has nothing to do."""

@@ -27,7 +27,8 @@ from jedic.bundle.reader import Bundle
 from jedic.bundle.report import Candidate
 from jedic.compiler.compilation import Compilation, Extent
 from jedic.compiler.decisions import decide, planner_for
-from jedic.compiler.driver import dry_run, refuse_losing, reusable
+from jedic.compiler.driver import refuse_losing
+from jedic.compiler.opening import open_compilation, reusable
 from jedic.compiler.recipe_files import read_options
 from jedic.errors import InputError, choose
 from jedic.files import StrPath, cannot_write, locked, sha256, walk_files
@@ -89,7 +90,7 @@ def tune(
     refuse_losing(model, Draft(output), options)  # a draft refuses a place that is no bundle's
     profile = Path(options.profile or output.resolve().with_suffix(".profile.json"))
     with _scratch_folder(output) as folder:
-        with dry_run(
+        with open_compilation(
             model, target, replace(options, profile=None, max_latency=None, dump_passes=None)
         ) as c:
             space, tunable, default = _plan(c.run(Extent.SOURCE))

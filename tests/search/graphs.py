@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from jedic.compiler.compilation import Extent
 from jedic.compiler.decisions import planner_for
-from jedic.compiler.driver import dry_run
+from jedic.compiler.opening import open_compilation
 from tools.networks import Net
 
 
@@ -40,5 +40,5 @@ def convolutions(count=8, channels=128, size=52, batch=1):
 
 
 def space_of(graph, target, options):
-    with dry_run(graph, target, replace(options, verify=False)) as c:
+    with open_compilation(graph, target, replace(options, verify=False)) as c:
         return planner_for(c.run(Extent.SOURCE)).space

@@ -84,14 +84,15 @@ class Quantizer:
         )
 
     def sensitivities(self) -> list[Sensitivity]:
+        """Measure on other samples than give the ranges, so that clipping shows too."""
+
         def analyse() -> list[Sensitivity]:
-            frames = spread(self.data.samples, _FOR_SENSITIVITY)
+            frames = spread(self.data.samples[::2], _FOR_SENSITIVITY)
             calibrator = self._calibrator_on(frames, augment=False) if frames else None
             calibrated = self._calibrate(calibrator, self.graph.copy(), self._device_of)
             graph, noise = self._with_scheme(calibrated), calibrated.noise
-            return measure_sensitivity(
-                graph, self._device_of, noise, self._reader, frames or self.data.validation
-            )
+            unseen = self.data.validation or self.data.samples[1::2] or frames
+            return measure_sensitivity(graph, self._device_of, noise, self._reader, unseen)
 
         return self._reader.cache.remember(["sensitivity", self._key], List[Sensitivity], analyse)
 
