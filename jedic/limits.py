@@ -26,8 +26,7 @@ class OverLimit(InputError):
 def whole_number(option: str, value: object, lowest: int, highest: int) -> int:
     text = str(value).strip()
     if not re.fullmatch(r"[0-9]{1,18}", text) or not lowest <= int(text) <= highest:
-        shown = text if re.fullmatch(r"-?[0-9]{1,18}", text) else repr(value)
         raise InputError(
-            f"{option} cannot be {shown}.", f"Give a whole number from {lowest} to {highest}."
+            f"{option} cannot be {value!r}.", f"Give a whole number from {lowest} to {highest}."
         )
     return int(text)

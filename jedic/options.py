@@ -91,6 +91,12 @@ def _split(flag: str, value: Any) -> Split:
     return parse_split(str(value))
 
 
+def _batch(flag: str, value: Any) -> int:
+    with suppress(ValueError):  # so that a number is not quoted as text
+        value = int(value) if isinstance(value, str) else value
+    return limits.whole_number(flag, value, 1, limits.BATCH)
+
+
 def _sram(flag: str, value: Any) -> int:
     if (kib := limits.whole_number(flag, value, 4, 4096)) & (kib - 1):
         raise InputError(f"{flag} cannot be {value}.", "Give a power of two, in KiB.")
@@ -132,9 +138,7 @@ class Recipe:
     )
     dla_sram: Any = _of_stages("dla_sram", "The DLA's SRAM", "KIB", _sram)
     cuda_graphs: Any = _option("Launch GPU stages as CUDA graphs.", bool, stage_field="cuda_graph")
-    batch: Any = _option(
-        "Frames in each batch, or auto.", str, "N", _or_auto(_whole(1, limits.BATCH))
-    )
+    batch: Any = _option("Frames in each batch, or auto.", str, "N", _or_auto(_batch))
     buffers: int | None = _option(
         "Batches that can be in flight.", int, read=_whole(1, limits.BUFFERS)
     )

@@ -72,9 +72,7 @@ class Draft:
         with ThreadPoolExecutor(4) as pool:
             flushed, hashes = pool.map(_flush, paths), pool.map(sha256, paths)
             names = [path.relative_to(self.folder).as_posix() for path in paths]
-            # A recipe that is carried over keeps its first hash, so that an edit still shows.
-            carried = {x: manifest.files[x] for x in {RECIPE} & manifest.files.keys() & {*names}}
-            manifest.files = {**dict(zip(names, hashes)), **carried}
+            manifest.files = {name: x for name, x in zip(names, hashes) if name != RECIPE}
             list(flushed)
         (self.folder / MANIFEST).write_bytes(encode(manifest))
         _flush(self.folder / MANIFEST)
@@ -98,7 +96,7 @@ class Draft:
                 shutil.rmtree(folder, ignore_errors=True)
 
     def _keep_the_users_files(self) -> None:
-        own = _own_files(self._place)
+        own = _own_files(self._place) | ({RECIPE} if (self.folder / RECIPE).exists() else set())
         for path in sorted(self._place.rglob("*")):
             name = path.relative_to(self._place).as_posix()
             kept, is_folder = self.folder / name, path.is_dir() and not path.is_symlink()
@@ -152,7 +150,6 @@ def _own_files(bundle: Path) -> set[str]:
         paths = (path for folder in _OWN_FOLDERS for path in (bundle / folder).glob("*"))
         return {
             MANIFEST,
-            RECIPE,
             *(f"{x.parent.name}/{x.name}" for x in paths if _OWN_NAME.fullmatch(x.name)),
         }
 

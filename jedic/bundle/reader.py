@@ -23,7 +23,7 @@ _REPAIR = "Copy the bundle again, or make a new one with: jedic compile MODEL"
 
 
 def files_of(bundle: Bundle) -> list[Path]:
-    return [bundle.path / name for name in (MANIFEST, *bundle.manifest.files)]
+    return [bundle.path / name for name in (MANIFEST, *bundle.files)]
 
 
 @contextmanager
@@ -54,22 +54,20 @@ class Bundle:
         return f"Bundle({str(self.path)!r})"
 
     def check(self) -> None:
-        """Raise InputError if any file is missing or differs from its recorded hash.
-
-        The recipe is there to be edited, and nothing that runs depends on it.
-        """
+        """Raise InputError if any file is missing or differs from its recorded hash."""
         with self.held(), ThreadPoolExecutor(4) as pool:
-            list(pool.map(self._check_file, (x for x in self.manifest.files if x != RECIPE)))
+            list(pool.map(self._check_file, self.manifest.files))
 
     @property
     def files(self) -> list[str]:
-        """The names of its files, but for the manifest, and a recipe that was moved away."""
-        return [x for x in self.manifest.files if x != RECIPE or (self.path / x).is_file()]
+        """Those that the manifest lists, and the recipe, which is free to be edited or moved."""
+        return [*self.manifest.files, *[RECIPE] * (self.path / RECIPE).is_file()]
 
     @property
     def has_edited_recipe(self) -> bool:
-        path, recorded = self.path / RECIPE, self.manifest.files.get(RECIPE)
-        return recorded is not None and path.is_file() and sha256(path) != recorded
+        with _writers_waiting(self.path):
+            made, path = Bundle(self.path).manifest.provenance, self.path / RECIPE
+            return path.is_file() and (made is None or sha256(path) != made.recipe_sha256)
 
     def self_test(self) -> dict[str, Array] | None:
         """Return the tensors of the stored reference run, or None if there is none."""

@@ -102,5 +102,6 @@ class Provenance(msgspec.Struct, kw_only=True):
 
     model_sha256: str
     calibration_sha256: Optional[str]
+    recipe_sha256: str  # as it was written
     options: Dict[str, Any]  # those that were given
     versions: Dict[str, str]

@@ -98,6 +98,8 @@ def steps(*, lines: bool = True) -> Iterator[Callable[[str, int, int | None], No
         bar = bars.add_task("", total=None)
 
         def report(task: str, done: int, total: int | None) -> None:
+            if done < bars.tasks[bar].completed:  # TensorRT counts each plan by itself
+                bars.reset(bar)
             bars.update(bar, description=_plain(task), completed=done, total=total)
             if lines and not is_terminal and task != shown[-1]:
                 _write(sys.stderr, f"{task}...")

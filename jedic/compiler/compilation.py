@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import cached_property, wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Callable, Iterable, TypeVar
+from typing import Callable, Iterable, Mapping, TypeVar
 
 from jedic.arrays import Array
 from jedic.bundle.draft import Draft
@@ -28,10 +28,8 @@ from jedic.passes.partition.placement import place_new_nodes
 from jedic.passes.partition.stages import StageGraph
 from jedic.targets import Target
 
-if TYPE_CHECKING:
-    from jedic.compiler.verification import Reference
-
 Pass = Callable[["Compilation"], None]
+Tensors = Mapping[str, Array]
 
 T = TypeVar("T")
 
@@ -65,6 +63,17 @@ def built_in(extent: Extent) -> Callable[[Pass], Pass]:
         return run
 
     return declare
+
+
+@dataclass
+class Reference:
+    """What the graph must compute. A pass that is meant to change that renews it."""
+
+    inputs: Tensors
+    expected: dict[str, Array]
+    compare: Callable[[Tensors], None]  # raises, or reports, how far these are from it
+    probes: set[str] = field(default_factory=set)  # those expected that are no outputs
+    approximated: Tensors | None = None  # the same, with the DLA's approximations
 
 
 class Compilation:

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Iterable
 
-from jedic.board.jetson import find_board
 from jedic.bundle.draft import Draft
 from jedic.bundle.manifest import RECIPE, Manifest
 from jedic.bundle.reader import Bundle, files_of
@@ -26,10 +24,6 @@ from jedic.models import model_files, model_name
 from jedic.options import AUTO, Options
 from jedic.overwriting import refuse_overwriting
 from jedic.passes import embed, simplify
-from jedic.progress import Overall
-from jedic.targets import Target
-
-_BEFORE_PLANS = 0.3  # of the time, where TensorRT builds them too
 
 _log = logging.getLogger(__name__)
 
@@ -46,14 +40,10 @@ def compile(model: StrPath | Graph, *, passes: Iterable[Pass] = PASSES, **option
 def compile_with(
     model: StrPath | Graph, options: Options, passes: Iterable[Pass] = PASSES
 ) -> Bundle:
-    target, whole = choose_target(options), Overall(options.progress)
-    builds_here = target.gpu and (not target.jetson or find_board() is not None)
     with Draft(options.output or f"{model_name(model)}.jedic") as draft:
         refuse_losing(model, draft, options)
-        own = replace(options, progress=whole.part(_BEFORE_PLANS if builds_here else 1))
-        manifest = _write_stages(model, target, own, list(passes), draft)
-        # With the graphs gone, as it needs the memory.
-        build_plans(draft, manifest, replace(options, progress=whole.part(1)))
+        manifest = _write_stages(model, options, list(passes), draft)
+        build_plans(draft, manifest, options)  # with the graphs gone, as it needs the memory
         return draft.commit(manifest)
 
 
@@ -72,15 +62,15 @@ def refuse_losing(model: StrPath | Graph, draft: Draft, options: Options) -> Non
 
 
 def _write_stages(
-    model: StrPath | Graph, target: Target, options: Options, passes: list[Pass], draft: Draft
+    model: StrPath | Graph, options: Options, passes: list[Pass], draft: Draft
 ) -> Manifest:
-    with open_compilation(model, target, options, passes, draft) as c:
+    with open_compilation(model, choose_target(options), options, passes, draft) as c:
         architecture = architecture_digest(c.graph)
         model_hash = model_sha256(model, options.weights, c.graph)
         if (manifest := c.run().manifest) is None or not c.is_written:
             raise InputError("these passes write no bundle.", "End them as jedic.PASSES ends.")
-    manifest.provenance = provenance(c, model_hash)
     draft.file(RECIPE).write_text(recipe_text(settled_recipe(c), architecture), "utf-8")
+    manifest.provenance = provenance(c, model_hash, sha256(draft.file(RECIPE)))
     for warning in c.report.warnings:
         _log.warning("%s", warning)
     return manifest

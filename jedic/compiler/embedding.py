@@ -10,8 +10,8 @@ from jedic.apps import Application
 from jedic.apps.tasks.registry import open_application
 from jedic.arrays import partwise_error
 from jedic.bundle.manifest import Manifest
-from jedic.compiler.compilation import Compilation, Extent, built_in
-from jedic.compiler.verification import Reference, Tensors, compare_graph
+from jedic.compiler.compilation import Compilation, Extent, Reference, Tensors, built_in
+from jedic.compiler.verification import compare_graph
 from jedic.errors import JedicError
 from jedic.ir.evaluate import exactness
 from jedic.ir.observing import evaluate

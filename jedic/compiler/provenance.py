@@ -33,11 +33,12 @@ def model_sha256(model: StrPath | Graph, weights: StrPath | None, graph: Graph) 
     return hashes[0] if hashes else content_digest(graph)
 
 
-def provenance(c: Compilation, model_hash: str) -> Provenance:
+def provenance(c: Compilation, model_hash: str, recipe_hash: str) -> Provenance:
     versions = {name: import_module(name).__version__ for name in _LIBRARIES}
     return Provenance(
         model_sha256=model_hash,
         calibration_sha256=c.calibration.sha256 if c.calibration else None,
+        recipe_sha256=recipe_hash,
         options=plain_values(replace(c.options, output=None, dump_passes=None)),
         versions={"jedic": __version__, "python": platform.python_version(), **versions},
     )

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import logging
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Collection, Iterator, Sequence
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from jedic.arrays import Array, is_uniform, partwise_error
 from jedic.bundle.draft import Draft
 from jedic.bundle.manifest import Manifest, SelfTest
 from jedic.bundle.report import Rewrite
-from jedic.compiler.compilation import Compilation, Extent, built_in
+from jedic.compiler.compilation import Compilation, Extent, Reference, Tensors, built_in
 from jedic.errors import InputError, JedicError, listed
 from jedic.ir import Graph
 from jedic.ir.evaluate import exactness, open_file
@@ -29,22 +28,9 @@ from jedic.runtime.host.sessions import Session
 
 SELF_TEST = "checks/self_test.npz"
 
-Tensors = Mapping[str, Array]
-
 _APPROXIMATE = 2e-2  # beyond this, the user should know what the approximations cost
 
 _log = logging.getLogger(__name__)
-
-
-@dataclass
-class Reference:
-    """What the graph must compute. A pass that is meant to change that renews it."""
-
-    inputs: Tensors
-    expected: dict[str, Array]
-    compare: Callable[[Tensors], None]  # raises, or reports, how far these are from it
-    probes: set[str] = field(default_factory=set)  # those expected that are no outputs
-    approximated: Tensors | None = None  # the same, with the DLA's approximations
 
 
 @built_in(Extent.SOURCE)

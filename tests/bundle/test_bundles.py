@@ -117,7 +117,7 @@ def test_a_new_bundle_keeps_the_users_files_and_none_of_the_old(
     files = {
         path.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("*.*") if path.is_file()
     }
-    inside = {"manifest.json", "stages/0.onnx", "notes/a.txt"}
+    inside = {"manifest.json", "recipe.yaml", "stages/0.onnx", "notes/a.txt"}
     assert files == {"model.onnx", *(f"out.jedic/{name}" for name in inside)}
 
 

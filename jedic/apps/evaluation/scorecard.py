@@ -157,4 +157,4 @@ def _average_precision(verdicts: Array, astray: Array, objects: Array) -> Array:
     judged = np.abs(verdicts).cumsum(axis=2) + astray
     best = np.maximum.accumulate((right / np.maximum(judged, 1))[..., ::-1], axis=2)[..., ::-1]
     reached = np.diff(_RECALLS.searchsorted(right / objects, "right"), prepend=0)
-    return np.asarray((best * reached).sum(axis=2).mean(axis=1) / len(_RECALLS))
+    return np.asarray((best * reached).sum(axis=(1, 2)) / (len(_RECALLS) * verdicts.shape[1]))

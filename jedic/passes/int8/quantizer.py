@@ -41,7 +41,6 @@ from jedic.wording import counted
 Fallback = Mapping[int, str]  # why each of these layers is in FP16
 
 _FOR_SENSITIVITY = 4  # samples, that give the ranges with which it is measured
-_FAR_OVER = 3  # times the default budget
 _MUCH_WORK = 0.1
 
 
@@ -97,16 +96,27 @@ class Quantizer:
         return self._reader.cache.remember(["sensitivity", self._key], List[Sensitivity], analyse)
 
     def accuracy(self, fallback: Collection[int] = ()) -> Accuracy:
-        """Check the graph with these layers in FP16. Made-up weights have no accuracy to keep."""
-        measured, max_loss = self._measure(frozenset(fallback)), self._recipe.max_loss
-        found = with_budget(measured, max_loss, has_labels=self._reader.scorer is not None)
-        is_free = max_loss is None and self._reader.manifest.seeded
-        return replace(found, budget=None, steadier=None) if is_free else found
+        """Check the graph with these layers in FP16, and with their own weights again.
+
+        The others' weights were reconstructed for noise that is now gone, which can hide the gain.
+        So a check that fails is repeated without those.
+        """
+        found = self._held(self._measure(fallback, reconstructed=True))
+        if fallback and not self._exact and overshoot(found) > 1:
+            plain = self._held(self._measure(fallback, reconstructed=False))
+            return min(found, plain, key=overshoot)
+        return found
+
+    def _held(self, measured: Accuracy) -> Accuracy:
+        max_loss = self._recipe.max_loss
+        if max_loss is None and self._reader.manifest.seeded:  # made-up weights have none to lose
+            return replace(measured, budget=None, steadier=None)
+        return with_budget(measured, max_loss, has_labels=self._reader.scorer is not None)
 
     def finds_nothing(self) -> bool:
         """Tell whether a detector gave its own measure nothing to go by."""
         is_detector = isinstance(self._reader.app, Detector)
-        return is_detector and self._measure(frozenset()).measure == AT_THE_HEADS
+        return is_detector and self._measure((), reconstructed=True).measure == AT_THE_HEADS
 
     def working_layers(self) -> set[int]:
         """Return those with weights that are INT8 before any fallback."""
@@ -215,18 +225,14 @@ class Quantizer:
     def _check(self) -> AccuracyCheck:
         return AccuracyCheck(self.graph, self._reader, self.data.checked_on)
 
-    def _measure(self, fallback: frozenset[int]) -> Accuracy:
-        """A layer that falls back gets its own weights again.
-
-        So do all where the loss is far over, as weights fitted to that noise would hide the gain.
-        """
-
+    def _measure(self, fallback: Collection[int], *, reconstructed: bool) -> Accuracy:
         def simulated(fold: _Fold) -> Graph:
-            graph = self._with_scheme(fold.calibrated, fallback)
-            if not fallback or overshoot(self._measure(frozenset())) <= _FAR_OVER:
-                for node in graph.find(where=lambda node: node.name in fold.kernels):
-                    if layer_of(node) not in fallback:
-                        fold.kernels[node.name].store(graph, node)
+            graph, kernels = self._with_scheme(fold.calibrated, fallback), fold.kernels
+            for node in graph.find(
+                where=lambda x: x.name in kernels and layer_of(x) not in fallback
+            ):
+                if reconstructed:
+                    kernels[node.name].store(graph, node)
             insert_qdq(graph, self._device_of)
             return graph
 
@@ -238,7 +244,13 @@ class Quantizer:
         # Labels, and code of the user's own, can change without our seeing it.
         manifest = self._reader.manifest
         keep = self._reader.scorer is None and manifest.application_name in BUILT_IN
-        key = "accuracy", self._key, manifest.metadata["application"], sorted(fallback)
+        key = (
+            "accuracy",
+            self._key,
+            manifest.metadata["application"],
+            sorted(fallback),
+            reconstructed,
+        )
         return self._reader.cache.remember(key, Accuracy, analyse, keep=keep)
 
     def coverage(self) -> list[str | None]:

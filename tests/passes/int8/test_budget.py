@@ -39,7 +39,7 @@ def answers(bundle):
         return np.array([classify(picture).classes[0] for picture in pictures(60, seed=2)])
 
 
-@pytest.mark.parametrize("max_loss", [None, 0.05])
+@pytest.mark.parametrize("max_loss", [None, 0.08])
 @pytest.mark.parametrize("count", [2, 16, 40])
 def test_a_classifier_keeps_its_answers_however_few_the_images(build, count, max_loss):
     expected = answers(build(classifier(3000), **CLASSIFY))

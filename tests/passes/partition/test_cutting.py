@@ -182,7 +182,7 @@ def test_each_pass_is_dumped_as_a_model_that_runs(build, tmp_path):
     assert (names[0], names[3], names[-1]) == (
         "00-import.onnx",
         "03-place.onnx",
-        "18-verify-stage1.onnx",
+        "17-verify-stage1.onnx",
     )
     inputs = feed(load(FOUR))
     for name in (name for name in names if "-stage" not in name):
