@@ -192,6 +192,11 @@ class Recipe:
     workspace: int | None = _option(
         "TensorRT's workspace.", int, "MIB", _whole(1, limits.WORKSPACE_MIB)
     )
+    verify: bool = _option(
+        "Compare the stages with the source model, and store a self-test. Default: on.",
+        bool,
+        default=True,
+    )
     app: str | None = _option("Pre- and post-processing: a name, or module:Class.")
     app_options: Any = _option("An option of it.", dict, "KEY=VALUE")
     names: Any = _option("Class names: one on each line, or a data.yaml.", Path)
@@ -250,11 +255,6 @@ class Options(Recipe):
         "A library of custom operators, for TensorRT or ONNX Runtime.", list, "LIBRARY", default=()
     )
     timing_cache: StrPath | None = _option("TensorRT's timing cache.", Path)
-    verify: bool = _option(
-        "Compare the stages with the source model, and store a self-test. Default: on.",
-        bool,
-        default=True,
-    )
     dump_passes: StrPath | None = _option("Save the graph after each pass.", Path, "DIR")
     progress: Progress = no_progress
     # Of the file that `recipe` names:
@@ -276,12 +276,13 @@ class Options(Recipe):
         if self.frame_size or self.top_k:
             settle("embed", True)
         for name in OF_STAGES if self.split == AUTO else ():
-            if len(_each(getattr(self, name))) > 1:
-                raise InputError(
-                    f"{flag_of(name)} gives a value for each stage, but the stages are still to "
-                    "be chosen.",
-                    "Give one value for all, or name the stages with --split.",
-                )
+            with self.blame(name):
+                if len(each_stage(getattr(self, name))) > 1:
+                    raise InputError(
+                        f"{flag_of(name)} gives a value for each stage, but the stages are still "
+                        "to be chosen.",
+                        "Give one value for all, or name the stages with --split.",
+                    )
 
     @property
     def any_precision(self) -> bool:
@@ -298,13 +299,18 @@ class Options(Recipe):
         return Recipe(**{**given, "precision": "int8" if self.any_precision else self.precision})
 
     @contextmanager
-    def blame(self, *names: str) -> Iterator[None]:
-        """Add its place to an error about one of these options, if a recipe's file gave that."""
+    def blame(self, *names: str, if_named: bool = False) -> Iterator[None]:
+        """Add its place to an error about one of these options, if a recipe's file gave that.
+
+        With `if_named`, the error may be about something else, unless it names the flag.
+        """
         try:
             yield
         except InputError as error:
-            named = [x for x in names if flag_of(x) in error.message] or names
-            if not (lines := sorted(self.lines[x] for x in named if x in self.lines)):
+            text = str(error) if if_named else error.message
+            named = [x for x in names if flag_of(x) in text] or ([] if if_named else names)
+            lines = sorted(self.lines[x] for x in named if x in self.lines)
+            if not lines or error.message.startswith(f"{self.recipe}, line"):
                 raise
             place = f"{self.recipe}, line {' or '.join(map(str, lines))}"
             raise InputError(f"{place}: {error.message}", *error.hints) from None
@@ -328,10 +334,11 @@ def flag_of(keyword: str) -> str:
 def stage_values(keyword: str, given: Any) -> list[Any]:
     """Read an option of the stages. None stands for a stage's default."""
     read: Any = FLAGS[keyword].read
-    return [None if x in (None, "") else read(flag_of(keyword), x) for x in _each(given)]
+    return [None if x in (None, "") else read(flag_of(keyword), x) for x in each_stage(given)]
 
 
-def _each(given: Any) -> Sequence[Any]:
+def each_stage(given: Any) -> Sequence[Any]:
+    """Split an option of the stages, which is a list or joined by colons."""
     if given is None or isinstance(given, (list, tuple)):
         return given or [None]
     return [part.strip() for part in str(given).split(":")]

@@ -69,7 +69,7 @@ def _write_stages(
         model_hash = model_sha256(model, options.weights, c.graph)
         if (manifest := c.run().manifest) is None or not c.is_written:
             raise InputError("these passes write no bundle.", "End them as jedic.PASSES ends.")
-    draft.file(RECIPE).write_text(recipe_text(settled_recipe(c), architecture), "utf-8")
+    draft.file(RECIPE).write_text(recipe_text(settled_recipe(c, model), architecture), "utf-8")
     manifest.provenance = provenance(c, model_hash, sha256(draft.file(RECIPE)))
     for warning in c.report.warnings:
         _log.warning("%s", warning)

@@ -53,7 +53,7 @@ def open_compilation(
     """
     with options.blame("max_loadables", "backend"):  # before the model takes any memory
         options.dla(target)
-        if options.backend is not None and options.target == "cpu":  # no build would look it up
+        if options.backend is not None:
             known_backend(options.backend)
     folder = draft.folder if draft else None  # a killed run's scratch is cleared with its draft
     with tempfile.TemporaryDirectory(prefix="jedic-", dir=folder) as scratch, _collecting_rarely():
@@ -61,19 +61,21 @@ def open_compilation(
         bench.progress.begin(Step.LOAD)
         if options.batch == AUTO:
             options = reusable(options)
-            recipe = replace(recipe, batch=batch or _choose_batch(model, target, options, passes))
+            recipe = replace(recipe, batch=batch or choose_batch(model, target, options, passes))
         # Real weights decide the stages too, as what overflows FP16 leaves the DLA.
         is_bare = options.weights is None and options.calibration is None and lacks_weights(model)
         if shapes_only := draft is None and is_bare:
             options = replace(options, verify=False)
-        graph = source_graph(model, replace(options, batch=recipe.batch), shapes_only=shapes_only)
+        with options.blame("classes", "batch", "input_shape", if_named=True):
+            loading = replace(options, batch=recipe.batch)
+            graph = source_graph(model, loading, shapes_only=shapes_only)
         c = Compilation(graph, target, options, recipe, passes, bench, draft)
         del graph  # or it would outlive the passes that replace it
         yield c
 
 
-def _choose_batch(
-    model: StrPath | Graph, target: Target, options: Options, passes: Sequence[Pass]
+def choose_batch(
+    model: StrPath | Graph, target: Target, options: Options, passes: Sequence[Pass] = PASSES
 ) -> int:
     """Double it while that gains by the estimates. Then halve it until INT8's fallback fits too."""
     options, refusals = replace(options, dump_passes=None), []

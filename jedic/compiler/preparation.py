@@ -116,9 +116,12 @@ def fit_to_dla(c: Compilation) -> None:
     c.report.rewrites += fit.rewrites
     precisions = {stage.precision for stage in fit.assignments if stage.on_dla}
     if "fp16" in precisions and dla.slow_fp16:
+        cure = (
+            "--split auto" if c.options.any_precision else "--precision int8 --calibration IMAGES"
+        )
         c.report.warnings.append(
             "FP16 is slow on Orin's DLA: a published ResNet-50 run took 17.7 ms there, against "
-            "1.3 ms in INT8 and 1.0 ms on the GPU. Use: --precision int8 --calibration IMAGES"
+            f"1.3 ms in INT8 and 1.0 ms on the GPU. Use: {cure}"
         )
     if "int8" in precisions and c.target.explicit_dla_int8:
         c.report.warnings.append(

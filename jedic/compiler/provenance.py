@@ -44,8 +44,11 @@ def provenance(c: Compilation, model_hash: str, recipe_hash: str) -> Provenance:
     )
 
 
-def settled_recipe(c: Compilation) -> Recipe:
-    """Return the recipe with all that was decided or found spelt out, and no file to depend on."""
+def settled_recipe(c: Compilation, model: StrPath | Graph) -> Recipe:
+    """Return the recipe with all that was decided or found spelt out, and no file to depend on.
+
+    A graph was given its shapes as it was loaded, so the recipe must give them to its file.
+    """
     recipe, (manifest, _) = c.recipe, c.outline
     shapes = {tensor.name: tensor.static_shape or () for tensor in manifest.inputs}
     is_batched = all(x[1:] and all(x) and x[0] == manifest.batch for x in shapes.values())
@@ -58,7 +61,7 @@ def settled_recipe(c: Compilation) -> Recipe:
         **keywords_of(c.mapping),
         target=str(c.target),
         batch=manifest.batch if is_batched else recipe.batch,
-        input_shape=named if is_batched else recipe.input_shape,
+        input_shape=named if is_batched and isinstance(model, Graph) else recipe.input_shape,
         app=recipe.app or (name if name in BUILT_IN else None),
         app_options={key: task["options"][key] for key in asked} or None,
         names=None if recipe.names is None else read_names(recipe.names),

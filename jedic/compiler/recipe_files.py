@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import shlex
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, Dict, List, Mapping, Optional, Union
@@ -11,12 +13,12 @@ from typing import Any, Dict, List, Mapping, Optional, Union
 import msgspec
 import yaml
 
-from jedic.errors import InputError, suggest
+from jedic.errors import InputError, listed, suggest
 from jedic.files import StrPath
 from jedic.ir import Graph
 from jedic.ir.digests import architecture_digest
 from jedic.models.input_shapes import parse_shapes
-from jedic.options import AUTO, FLAGS, OF_A_RECIPE, OF_STAGES, Options, Recipe, flag_of
+from jedic.options import AUTO, FLAGS, OF_A_RECIPE, OF_STAGES, Options, Recipe, each_stage, flag_of
 from jedic.text import read_text
 
 FORMAT = 1
@@ -34,12 +36,8 @@ _FORMS: dict[str, tuple[Any, str]] = {  # of the keys that take more than a word
     "app_options": (Optional[Dict[str, Any]], "{KEY: VALUE}"),
 }
 _DEEPEST = 3  # an application's option may be a list of lists
-# What a recipe says of the first no longer holds once a flag changes any of the others.
-_DEPENDS_ON = {
-    "fp16_fallback": ("target", "split", "precision", "max_loss", "exact", "calibration_method"),
-    "batch": ("input_shape",),
-    "buffers": ("split", "max_latency"),
-}
+
+_log = logging.getLogger(__name__)
 
 
 def read_options(keywords: Mapping[str, Any]) -> Options:
@@ -65,24 +63,32 @@ def read_options(keywords: Mapping[str, Any]) -> Options:
 
 
 def _still_holding(stored: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    changed = {name for name in given if str(given[name]) != str(stored.get(name))}
-    stale = {name for name, others in _DEPENDS_ON.items() if changed.intersection(others)}
-    if "split" in changed:
-        stale.update(x for x in OF_STAGES if x == "streams" or isinstance(stored.get(x), list))
-    if not given.get("embed", True):
+    """Return what no flag replaces, less what cannot go with the flags."""
+    kept = {name: x for name, x in stored.items() if name not in given or name == "app_options"}
+    flags, stale = Options(**given), {"fp16_fallback"} if "max_loss" in given else set()
+    if flags.split == AUTO and "split" in given:
+        stale.update(["streams", "buffers"])
+    if "split" in given:
+        counts = {1, len(getattr(flags.split, "devices", [None]))}
+        stale.update(x for x in OF_STAGES if len(each_stage(kept.get(x))) not in counts)
+    if "embed" in given and not flags.embed:
         stale.update(["frame_size", "top_k"])
-    old, new = (each.get("app", "").rpartition(":")[2] for each in (stored, given))
-    if new not in ("", old):
+    if flags.app and flags.app.rpartition(":")[2] != stored.get("app", "").rpartition(":")[2]:
         stale.add("app_options")
-    kept = {name: value for name, value in stored.items() if name not in stale}
-    if "precision" in stale and "int8" in stored["precision"]:
-        kept["precision"] = AUTO  # the stages that it was chosen for are gone
-    if "batch" in changed and "input_shape" in kept:  # of whose first size only 1 gives way
-        shapes = parse_shapes(kept["input_shape"]).items()
-        kept["input_shape"] = _shape_texts({n: (1, *x[1:]) if x[1:] else x for n, x in shapes})
-    return {
-        name: value for name, value in kept.items() if name not in given or name == "app_options"
-    }
+    if any(shape[0] != 1 for shape in parse_shapes(flags.input_shape).values()):
+        stale.add("batch")
+    if "batch" in given and "input_shape" in kept:  # of whose first size only 1 gives way
+        with suppress(InputError):  # which loading reports, with its line
+            shapes = parse_shapes(kept["input_shape"]).items()
+            kept["input_shape"] = _shape_texts({n: (1, *x[1:]) if x[1:] else x for n, x in shapes})
+    if "precision" in stale:  # without samples to choose by, the user must say
+        stale.remove("precision")
+        if "int8" in kept["precision"] and "calibration" in given:
+            _log.info("the recipe's precisions are for other stages, so they are chosen again.")
+            kept["precision"] = AUTO
+    if dropped := [name for name in kept if name in stale and kept[name]]:
+        _log.info("the flags leave no use for the recipe's %s.", listed(dropped))
+    return {name: value for name, value in kept.items() if name not in stale}
 
 
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, int]]:

@@ -11,6 +11,8 @@ from jedic.ir.export import export_node
 from jedic.ir.graph import Graph
 from jedic.ir.nodes import DEVICE, LAYER, PRECISION, is_op, layer_of, producer, reads, walk
 
+_WINDOW = "strides", "dilations"
+
 
 def content_digest(graph: Graph) -> str:
     """Cover all that it computes, with its layers and pins. Its stages do not enter."""
@@ -38,7 +40,7 @@ def architecture_digest(graph: Graph) -> str:
         sources = (producer(tensor) for node in layer.nodes for tensor in reads(node))
         inputs = {layer_of(source) for source in sources if source is not None} - {None}
         kernels = [
-            (tuple(node.inputs[1].shape), tuple(node.attrs.get("strides", ())))
+            (tuple(node.inputs[1].shape), *map(tuple, (node.attrs.get(x, ()) for x in _WINDOW)))
             for node in layer.nodes
             if is_op(node, "Conv", "ConvTranspose", "Gemm", "MatMul")
             and isinstance(node.inputs[1], gs.Constant)

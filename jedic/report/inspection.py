@@ -83,7 +83,7 @@ def inspect_model(model: StrPath | Graph, options: Options) -> Inspection:
         stages=manifest.stages,
         boundaries=manifest.boundaries,
         report=c.report,
-        recipe=plain_values(settled_recipe(c)),
+        recipe=plain_values(settled_recipe(c, model)),
     )
 
 

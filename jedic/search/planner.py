@@ -91,12 +91,13 @@ class Planner:
         for name, has in (("INT8", has_int8), ("the DLA", has_dla)):
             if has(chosen.order) or (fastest := at_any_loss(has)) is None:
                 continue
-            if (rival := allowed(has)) is not None and (gain := _gain(rival, chosen)) > 1:
-                why = f"its estimated gain of {gain - 1:.0%} is within the estimate's own error"
-            elif _gain(fastest, chosen) > 1:
+            gain, rival = _gain(fastest, chosen), allowed(has)
+            if gain < 1.005:
+                why = "no mapping with it is estimated to be faster"
+            elif rival is None or _gain(fastest, rival) > _WORTH_REDOING:
                 why = "where it would be faster, it loses more accuracy than --max-loss allows"
             else:
-                why = "no mapping with it is estimated to be faster"
+                why = f"its estimated gain of {gain - 1:.0%} is within the estimate's own error"
             yield f"{name} is not worth it here: {why}."
 
     def candidates(self, chosen: Found, batch: int) -> list[Candidate]:

@@ -28,7 +28,7 @@ from jedic.bundle.report import Candidate
 from jedic.compiler.compilation import Compilation, Extent
 from jedic.compiler.decisions import decide, planner_for
 from jedic.compiler.driver import refuse_losing
-from jedic.compiler.opening import open_compilation, reusable
+from jedic.compiler.opening import choose_batch, open_compilation, reusable
 from jedic.compiler.recipe_files import read_options
 from jedic.errors import InputError, choose
 from jedic.files import StrPath, cannot_write, locked, sha256, walk_files
@@ -90,11 +90,14 @@ def tune(
     refuse_losing(model, Draft(output), options)  # a draft refuses a place that is no bundle's
     profile = Path(options.profile or output.resolve().with_suffix(".profile.json"))
     with _scratch_folder(output) as folder:
+        estimating = replace(options, profile=None, dump_passes=None)
+        batch = choose_batch(model, target, estimating) if options.batch == AUTO else options.batch
+        # The limit on latency is for the measurements to judge.
         with open_compilation(
-            model, target, replace(options, profile=None, max_latency=None, dump_passes=None)
+            model, target, replace(estimating, batch=batch, max_latency=None)
         ) as c:
             space, tunable, default = _plan(c.run(Extent.SOURCE))
-        options = replace(options, target=str(target), batch=c.recipe.batch)
+        options = replace(options, target=str(target), batch=batch)
         space.in_flight = InFlight(options.buffers, options.latency_limit)
         goal = Goal(energy, options.latency_limit)
         study = _open_study(profile, space, target, _conditions(options, inputs), fresh=fresh)

@@ -45,6 +45,7 @@ def again(tmp_path, monkeypatch):
     [
         (PLAIN, {"split": "dla:gpu", "streams": "1:3", "pin": {1: "gpu"}, "cuda_graphs": False}),
         (PLAIN, {"split": "gpu:gpu", "aux_streams": ":1", "layer_precision": ["0=fp32"]}),
+        (parse("float[1, 3, 8, 8] x", "y = Mul(x, x)"), {"verify": False}),
         (PLAIN, {"batch": 4, "input_shape": (1, 8, 24, 24), "split": "auto"}),
         (unbalanced(3, 3), {"split": "dla", "precision": "int8", "calibration": SAMPLES}),
         (unbalanced(1, 1, 3), {"precision": "int8", "calibration": SAMPLES, "max_loss": 0.05}),
@@ -87,8 +88,10 @@ def test_a_flag_overrides_the_recipe_and_what_went_with_it(build, again):
     assert again(first, streams=2).manifest.buffers == 5
     other = again(first, split="gpu", batch=3).manifest
     assert ([x.devices for x in other.stages], other.batch) == ([["gpu"]], 3)
+    moved = again(first, split="dla0+dla1:gpu@layer0", input_shape="1x8x8x8").manifest
+    assert ([x.streams for x in moved.stages], moved.buffers, moved.batch) == ([4, 3], 5, 2)
     assert again(first, split="auto").manifest.report.candidates
-    assert again(first, input_shape="1x8x8x8").manifest.inputs[0].shape == (1, 8, 8, 8)
+    assert again(first, input_shape="3x8x8x8").manifest.inputs[0].shape == (3, 8, 8, 8)
 
 
 def test_a_recipe_serves_a_retrained_model_within_the_budget_and_no_other(build, again, tmp_path):
@@ -103,6 +106,7 @@ def test_a_recipe_serves_a_retrained_model_within_the_budget_and_no_other(build,
     second = again(first, save(model(300), tmp_path / "retrained.onnx"), calibration=SAMPLES)
     assert (recipe_of(first)["fp16_fallback"], recipe_of(second)["fp16_fallback"]) == ([], ["2"])
     assert second.manifest.report.accuracy.loss <= 0.1
+    assert "layer 2 had to join" in second.manifest.report.warnings[0]
     with pytest.raises(jedic.InputError, match=r"recipe.yaml, line 3: .* another architecture"):
         again(first, save(PLAIN, tmp_path / "other.onnx"), calibration=SAMPLES)
 
@@ -129,6 +133,8 @@ def test_a_recipe_serves_a_retrained_model_within_the_budget_and_no_other(build,
         ("app: yoloo", "unknown application"),
         ("app: evil.py:Mine", "is not run unasked"),
         ("app_options: {a: 1}", "no option 'a'"),
+        ("backend: foo", "foo"),
+        ("classes: 5", "its own number of classes"),
         ("format: 2", "Upgrade jedic"),
         ("batch: [1", "not YAML"),
         ("names: &a [*a]", "nested too deeply"),
@@ -257,3 +263,20 @@ def test_every_option_is_a_flag_of_compile_and_tune(cli):
     for command in ("compile", "tune"):
         shown = cli(command, "--help").out
         assert [name for name in FLAGS if name.replace("_", "-")[:6] not in shown] == []
+
+
+def test_a_model_that_was_retrained_at_another_size_keeps_it(build, again, tmp_path):
+    def model(side):
+        return parse(f"float[1, 8, {side}, {side}] x", "y = Conv(x, w)", w=kernel(8, 8, 1, 1))
+
+    larger = again(build(model(16)), save(model(32), tmp_path / "larger.onnx"))
+    assert larger.manifest.inputs[0].shape == (1, 8, 32, 32)
+
+
+def test_mixed_precisions_follow_a_moved_cut_and_are_chosen_again_for_other_stages(build, again):
+    first = build(PLAIN, "gpu:gpu@layer0", precision="fp16:int8", calibration=SAMPLES)
+    moved = again(first, split="gpu:gpu@layer1", calibration=SAMPLES)
+    assert recipe_of(moved)["precision"] == ["fp16", "int8"]
+    assert len(again(first, split="gpu", calibration=SAMPLES).manifest.stages) == 1
+    with pytest.raises(jedic.InputError, match=r"line \d: --precision gives 2 values"):
+        again(first, split="gpu")

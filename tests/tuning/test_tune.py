@@ -7,6 +7,7 @@ import shlex
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -212,3 +213,13 @@ def test_timed_devices_are_tuned_to_within_five_percent(tmp_path, monkeypatch, s
     options = {"target": TARGET.name, "backend": TIMED, "verify": False}
     best = tune(graph, output=tmp_path / "x.jedic", budget=1, **options).best
     assert truth.period(best.setting.split) < 1.05 * truth.best_period()
+
+
+def test_batch_auto_is_tuned_within_the_latency(model, trials, tmp_path):
+    trials(2)
+    free = tune(model, batch="auto", target="cpu", output=tmp_path / "a.jedic").bundle.manifest
+    limit = free.report.estimated_latency_ms / free.buffers / 8
+    with suppress(jedic.InputError):  # the measured latency may be over it
+        tune(model, batch="auto", target="cpu", max_latency=limit, output=tmp_path / "b.jedic")
+    (study,) = read_studies(tmp_path / "b.profile.json")
+    assert study.trials[0].batch < free.batch

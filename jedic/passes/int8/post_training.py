@@ -33,9 +33,8 @@ from jedic.passes.int8.scheme import RANGES
 from jedic.passes.int8.sensitivity import Sensitivity
 from jedic.passes.outline import outline
 from jedic.passes.simplify import simplify
-from jedic.wording import counted
+from jedic.wording import counted, layer_ranges
 
-_NOTICEABLE = 0.75  # of the default budget; below it, no fallback is looked for
 _KEYWORDS = {
     "calibration_method", "validation", "annotations", "max_loss", "exact", "plugins", "progress",
 }  # fmt: skip
@@ -53,13 +52,14 @@ def keep_to_the_budget(
     fallback = dict.fromkeys(given or (), "as in --fp16-fallback")
     if not quantizer.data.checked_on:
         if options.max_loss is not None or options.annotations is not None:
-            raise InputError(
-                "there are no samples on which to measure the loss.", "Add: --validation PATH"
-            )
+            with options.blame("max_loss"):
+                raise InputError(
+                    "there are no samples on which to measure the loss.", "Add: --validation PATH"
+                )
         report.warnings.append("INT8 accuracy was not checked. Add: --validation PATH")
         return fallback
     is_open = given is None and options.max_loss is None and quantizer.is_ours
-    if is_open and overshoot(quantizer.accuracy()) > _NOTICEABLE:
+    if is_open and quantizer.loses_noticeably():
         cheap = cheap_fallback(quantizer.graph, sensitivities, prices)
         fallback.update(dict.fromkeys(cheap, "INT8 there causes much of the error"))
     if overshoot(quantizer.accuracy(fallback)) > 1:
@@ -73,6 +73,11 @@ def keep_to_the_budget(
         except OverBudget as error:
             causes = (f"Also, {each}" for each in quantizer.coverage() if each)
             raise OverBudget(error.message, *causes, *error.hints) from None
+        if given is not None:
+            report.warnings.append(
+                f"{layer_ranges(more)} had to join the given FP16 fallback, to keep the budget on "
+                "these samples. If it was chosen with --validation, give that again."
+            )
         fallback = {**dict.fromkeys(more, "to keep within --max-loss"), **fallback}
 
     left = (each for each in sensitivities if not each.layers <= fallback.keys())

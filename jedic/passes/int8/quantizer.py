@@ -16,7 +16,13 @@ from jedic.ir.digests import content_digest
 from jedic.ir.nodes import layer_of
 from jedic.ir.work import macs
 from jedic.options import CALIBRATION_METHODS, Recipe
-from jedic.passes.int8.accuracy import AT_THE_HEADS, AccuracyCheck, overshoot, with_budget
+from jedic.passes.int8.accuracy import (
+    AT_THE_HEADS,
+    USUAL_BUDGET,
+    AccuracyCheck,
+    overshoot,
+    with_budget,
+)
 from jedic.passes.int8.cache import RangeTable
 from jedic.passes.int8.calibration import Calibrated, Calibrator, from_table
 from jedic.passes.int8.calibration_data import CalibrationData
@@ -41,6 +47,7 @@ from jedic.wording import counted
 Fallback = Mapping[int, str]  # why each of these layers is in FP16
 
 _FOR_SENSITIVITY = 4  # samples, that give the ranges with which it is measured
+_NOTICEABLE = 0.75  # of the default budget
 _MUCH_WORK = 0.1
 
 
@@ -112,6 +119,12 @@ class Quantizer:
         if max_loss is None and self._reader.manifest.seeded:  # made-up weights have none to lose
             return replace(measured, budget=None, steadier=None)
         return with_budget(measured, max_loss, has_labels=self._reader.scorer is not None)
+
+    def loses_noticeably(self) -> bool:
+        """The task's own measure counts here even on too few samples, as a mistake costs little."""
+        measured = self._measure((), reconstructed=True)
+        unsteady = measured.loss / USUAL_BUDGET if measured.steadier else 0
+        return max(overshoot(self.accuracy()), unsteady) > _NOTICEABLE
 
     def finds_nothing(self) -> bool:
         """Tell whether a detector gave its own measure nothing to go by."""
