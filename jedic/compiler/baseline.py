@@ -55,17 +55,17 @@ class Baseline:
         quantizer = Quantizer(graph, device_of, data, given, self._recipe)
         self.sensitivities[rules] = quantizer.sensitivities()
 
-    def with_ends(self, model: Outline) -> Graph:
+    def with_ends(self, model: Outline, recipe: Recipe) -> Graph:
         """Return the network with what --embed adds to it, if that was asked for."""
-        if not self._recipe.embed:
+        if not recipe.embed:
             return self.network
-        add_ends(whole := self.network.copy(), model, self._recipe)
+        add_ends(whole := self.network.copy(), model, recipe)
         return whole
 
-    def embedded_ms(self, model: Outline, precision: Precision) -> float:
+    def embedded_ms(self, model: Outline, recipe: Recipe, precision: Precision) -> float:
         """Return what --embed adds to the GPU's work. Choosing boxes early can make it negative."""
-        if not self._recipe.embed or not self._target.gpu:
+        if not recipe.embed or not self._target.gpu:
             return 0.0
-        graphs = self.with_ends(model), self.network
+        graphs = self.with_ends(model, recipe), self.network
         after, before = (on_the_gpu(graph, precision, self.costs).period for graph in graphs)
         return after - before

@@ -93,7 +93,9 @@ def _planner(c: Compilation, alone: Assignment, options: Options) -> Planner:
         any_streams=options.streams is None,
         any_precision=options.any_precision,
     )
-    return Planner(space, baseline.costs, baseline.embedded_ms(c.outline, alone.precision))
+    # --top-k changes the time far less than the estimate errs, and a moved cut costs a calibration.
+    ends = recipe if options.max_latency else replace(recipe, top_k=None)
+    return Planner(space, baseline.costs, baseline.embedded_ms(c.outline, ends, alone.precision))
 
 
 def decide(c: Compilation, planner: Planner) -> Found:

@@ -69,7 +69,7 @@ def describe(c: Compilation) -> None:
         layer.sensitivity = float(own[layer.index])
     precision = max(manifest.stages, key=lambda stage: stage.macs).precision
     if any(stage.on_dla for stage in c.assignments):
-        alone = on_the_gpu(baseline.with_ends(c.outline), precision, baseline.costs)
+        alone = on_the_gpu(baseline.with_ends(c.outline, recipe), precision, baseline.costs)
         report.estimated_gpu_only_fps = alone.throughput.fps(manifest.batch)
     record_host(open_application(task, inputs, outputs, app=recipe.app), manifest, c.target)
     record_choice(c, precision)

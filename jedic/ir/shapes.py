@@ -39,6 +39,10 @@ from jedic.ir.windows import window_of
 
 _SMALL = 1024  # elements; anything that could be a shape, scale or list of axes
 _SIZED_BY_DATA = ("Compress", "If", "NonMaxSuppression", "NonZero", "Range", "Unique")
+# Weights and scales cannot affect a shape, and would spoil the reuse of answers.
+_WEIGHTED = (
+    "BatchNormalization", "Conv", "ConvTranspose", "DequantizeLinear", "Gemm", "QuantizeLinear",
+)  # fmt: skip
 # Networks repeat their blocks, and every pass asks again.
 _answers: dict[Hashable, list[tuple[Any, Any, str] | None]] = {}
 
@@ -97,8 +101,7 @@ class ShapeInference:
         version = self._opsets.get(domain, 1)
         if (schema := find_schema(node.op, version, domain)) is None or schema.deprecated:
             return  # ONNX refuses what it has deprecated, such as opset 18's GroupNormalization
-        # Weights cannot affect a shape, and would spoil the reuse of answers.
-        weighted = is_op(node, "Conv", "ConvTranspose", "BatchNormalization", "Gemm")
+        weighted = is_op(node, *_WEIGHTED)
         values = [None if weighted else self.value(tensor) for tensor in node.inputs]
         question = (
             (node.op, domain, version, repr(attributes(node)), len(node.outputs)),

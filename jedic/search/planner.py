@@ -20,7 +20,7 @@ from jedic.search.space import DeviceOrder, SearchSpace, has_dla, has_int8
 SHOWN = 4  # candidates
 CLEAR_GAIN = 1.15  # of the DLA over the GPU alone; a smaller one is within the estimate's error
 
-_WORTH_REDOING = 1.03
+_WORTH_REDOING, _WORTH_RECALIBRATING = 1.03, 1.1  # what a mapping must gain for that
 _MOST_TRIED, _MOST_CHECKED = 4, 2  # beyond those, the main device alone gets one more of each
 
 Filter = Callable[[DeviceOrder], bool]
@@ -138,6 +138,8 @@ class Planner:
         search = self._search(losses)
 
         def merit(found: Found) -> float:
+            if self.checked and has_int8(found.order) and found.mapping not in self.checked:
+                return found.score * _WORTH_RECALIBRATING
             return found.score * (1 if found.mapping in self.tried else _WORTH_REDOING)
 
         def is_in_play(tried: Found) -> bool:

@@ -217,9 +217,9 @@ def test_timed_devices_are_tuned_to_within_five_percent(tmp_path, monkeypatch, s
 
 def test_batch_auto_is_tuned_within_the_latency(model, trials, tmp_path):
     trials(2)
-    free = tune(model, batch="auto", target="cpu", output=tmp_path / "a.jedic").bundle.manifest
-    limit = free.report.estimated_latency_ms / free.buffers / 8
+    given = {"batch": "auto", "target": "cpu", "buffers": 2, "output": tmp_path / "a.jedic"}
+    free = jedic.compile(model, **given).manifest
     with suppress(jedic.InputError):  # the measured latency may be over it
-        tune(model, batch="auto", target="cpu", max_latency=limit, output=tmp_path / "b.jedic")
-    (study,) = read_studies(tmp_path / "b.profile.json")
+        tune(model, **given, max_latency=free.report.estimated_latency_ms / 2)
+    (study,) = read_studies(tmp_path / "a.profile.json")
     assert study.trials[0].batch < free.batch

@@ -68,6 +68,7 @@ class Calibrator:
         work = max(sum(map(macs, graph.nodes)) / reader.batch, 1)
         counts = (int(np.clip(each / work, *_FRAMES)) for each in (_MACS, _MACS_FOR_THE_CHECK))
         self._count, self._for_the_check = counts if augment else [len(frames)] * 2
+        self.is_heavy = self._count < _FRAMES[1]
         self.halves = [half for half in (frames[::2], frames[1::2]) if half]
         self._shown = [augmented(half, self._count // len(self.halves)) for half in self.halves]
         rules = [*map(device_of, graph.nodes)]

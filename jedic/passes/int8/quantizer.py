@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import Collection, List, Mapping, NamedTuple, Optional, Sequence
+from typing import Collection, List, Mapping, Optional, Sequence
 
 from msgspec.structs import replace
 
@@ -51,14 +51,6 @@ _NOTICEABLE = 0.75  # of the default budget
 _MUCH_WORK = 0.1
 
 
-class _Fold(NamedTuple):
-    """A model that was made without the samples that judge it."""
-
-    calibrated: Calibrated
-    kernels: Kernels
-    unseen: Sequence[Sample]
-
-
 class Quantizer:
     """Analyses a copy of the graph, and only as far as the cache has no answer.
 
@@ -103,16 +95,28 @@ class Quantizer:
         return self._reader.cache.remember(["sensitivity", self._key], List[Sensitivity], analyse)
 
     def accuracy(self, fallback: Collection[int] = ()) -> Accuracy:
-        """Check the graph with these layers in FP16, and with their own weights again.
+        """Check the graph with these layers in FP16."""
+        return self._held(self._best_measure(fallback))
 
-        The others' weights were reconstructed for noise that is now gone, which can hide the gain.
-        So a check that fails is repeated without those.
+    def _best_measure(self, fallback: Collection[int]) -> Accuracy:
+        """Try the plain weights too: first where reconstruction is slow, as they often do.
+
+        With a fallback, they are tried last. The reconstructed ones were fitted to noise that is
+        then gone, which can hide the gain.
         """
-        found = self._held(self._measure(fallback, reconstructed=True))
-        if fallback and not self._exact and overshoot(found) > 1:
-            plain = self._held(self._measure(fallback, reconstructed=False))
-            return min(found, plain, key=overshoot)
-        return found
+        ways = [True, False] if fallback else [True]
+        if self._calibrator is None or self._exact:
+            ways = [False]
+        elif self._calibrator.is_heavy and not self.data.validation:
+            ways = [False, True]
+        found = []
+        for reconstructed in ways:
+            found.append(self._measure(fallback, reconstructed=reconstructed))
+            if overshoot(self._held(found[-1])) <= (
+                1 if reconstructed or fallback else _NOTICEABLE
+            ):
+                break
+        return min(found, key=lambda measured: overshoot(self._held(measured)))
 
     def _held(self, measured: Accuracy) -> Accuracy:
         max_loss = self._recipe.max_loss
@@ -122,24 +126,24 @@ class Quantizer:
 
     def loses_noticeably(self) -> bool:
         """The task's own measure counts here even on too few samples, as a mistake costs little."""
-        measured = self._measure((), reconstructed=True)
+        measured = self._best_measure(())
         unsteady = measured.loss / USUAL_BUDGET if measured.steadier else 0
-        return max(overshoot(self.accuracy()), unsteady) > _NOTICEABLE
+        return max(overshoot(self._held(measured)), unsteady) > _NOTICEABLE
 
     def finds_nothing(self) -> bool:
         """Tell whether a detector gave its own measure nothing to go by."""
         is_detector = isinstance(self._reader.app, Detector)
-        return is_detector and self._measure((), reconstructed=True).measure == AT_THE_HEADS
+        return is_detector and self._best_measure(()).measure == AT_THE_HEADS
 
     def working_layers(self) -> set[int]:
         """Return those with weights that are INT8 before any fallback."""
-        weighted = self._with_scheme(self._first).find(where=is_weighted)
+        weighted = self._with_scheme(self._folds[0]).find(where=is_weighted)
         return {layer_of(node) or 0 for node in weighted if int8_device(node, self._device_of)}
 
     def fp16_nodes(self, fallback: Fallback) -> Mapping[str, str]:
         """Return why each node would be in FP16, by its name."""
         return self._scheme(
-            self._first._replace(graph=self.graph), self._device_of, fallback
+            self._folds[0]._replace(graph=self.graph), self._device_of, fallback
         ).in_fp16
 
     def apply(
@@ -196,19 +200,17 @@ class Quantizer:
         return {None: self.data.checked_on}
 
     @cached_property
-    def _first(self) -> Calibrated:
-        half = next(iter(self._unseen))
-        return self._calibrate(self._calibrator, self.graph.copy(), self._device_of, half)
+    def _folds(self) -> list[Calibrated]:
+        """Models that were made without the samples that judge them."""
+        by, device_of = self._calibrator, self._device_of
+        return [self._calibrate(by, self.graph.copy(), device_of, half) for half in self._unseen]
 
     @cached_property
-    def _folds(self) -> list[_Fold]:
-        folds = []
-        for half, unseen in self._unseen.items():
-            own = self._calibrate(self._calibrator, self.graph.copy(), self._device_of, half)
-            step = Step.RECONSTRUCT if half is None else Step.RECONSTRUCT_HALF
-            kernels = self._reconstruct(own, self._with_scheme(own), self._device_of, step)
-            folds.append(_Fold(own, kernels, unseen))
-        return folds
+    def _kernels(self) -> list[Kernels]:
+        step = Step.RECONSTRUCT if None in self._unseen else Step.RECONSTRUCT_HALF
+        return [
+            self._reconstruct(x, self._with_scheme(x), self._device_of, step) for x in self._folds
+        ]
 
     def _reconstruct(
         self, own: Calibrated, graph: Graph, device_of: DeviceOf, step: Step
@@ -239,31 +241,26 @@ class Quantizer:
         return AccuracyCheck(self.graph, self._reader, self.data.checked_on)
 
     def _measure(self, fallback: Collection[int], *, reconstructed: bool) -> Accuracy:
-        def simulated(fold: _Fold) -> Graph:
-            graph, kernels = self._with_scheme(fold.calibrated, fallback), fold.kernels
-            for node in graph.find(
-                where=lambda x: x.name in kernels and layer_of(x) not in fallback
-            ):
-                if reconstructed:
+        def simulated(index: int) -> Graph:
+            graph = self._with_scheme(self._folds[index], fallback)
+            kernels = self._kernels[index] if reconstructed else {}
+            for node in graph.find(where=lambda node: node.name in kernels):
+                if layer_of(node) not in fallback:
                     kernels[node.name].store(graph, node)
             insert_qdq(graph, self._device_of)
             return graph
 
         def analyse() -> Accuracy:
-            trials = ((simulated(x), x.unseen, x.calibrated.factors) for x in self._folds)
+            folds = enumerate(zip(self._folds, self._unseen.values()))
+            trials = [(simulated(index), unseen, own.factors) for index, (own, unseen) in folds]
             held_out = bool(self.data.validation) or len(self.data.samples) > 1
             return self._check.measure(trials, held_out=held_out)
 
         # Labels, and code of the user's own, can change without our seeing it.
         manifest = self._reader.manifest
         keep = self._reader.scorer is None and manifest.application_name in BUILT_IN
-        key = (
-            "accuracy",
-            self._key,
-            manifest.metadata["application"],
-            sorted(fallback),
-            reconstructed,
-        )
+        task = manifest.metadata["application"]
+        key = "accuracy", self._key, task, sorted(fallback), reconstructed
         return self._reader.cache.remember(key, Accuracy, analyse, keep=keep)
 
     def coverage(self) -> list[str | None]:

@@ -21,8 +21,8 @@ from jedic.passes.int8.scheme import RANGES, DeviceOf, int8_device, quantized_re
 from jedic.progress import Step
 
 _FRAMES = 1, 4  # the fewest and the most
-_EFFORT = 5e10  # that all trials may take
-_FEWEST_TRIALS = 20
+_TRIALS = 20, 64  # likewise
+_EFFORT = 5e10  # between those, as many as this pays for
 _PIECES = 12
 
 _INPUTS = -1  # stands for the layer that writes them
@@ -72,7 +72,7 @@ def measure_sensitivity(
         return trial(piece, {name: x for source in run for name, x in rounded[source].items()})
 
     runs = {(piece, run): noise_of(piece, run) for piece, run in enumerate(parts)}
-    most = min(max(int(2 * affordable / count), _FEWEST_TRIALS), 2 * len(sources) - len(parts))
+    most = min(int(np.clip(2 * affordable / count, *_TRIALS)), 2 * len(sources) - len(parts))
     for done in range(len(parts), most - 1, 2):
         piece, run = max((key for key in runs if len(key[1]) > 1), key=runs.__getitem__)
         del runs[piece, run]

@@ -27,7 +27,8 @@ _EDGES = ((_FIRST + np.arange(_SIDE + 1)) << _SHIFT).astype(np.uint32).view(np.f
 _MIDDLES = np.append(0, (_EDGES[1:-1] + _EDGES[2:]) / 2)
 VALUES = np.concatenate([_MIDDLES, -_MIDDLES])  # that the bins stand for
 
-_POSITIONS = 512  # of a channel in one frame; its extremes are always counted
+# Of a channel: the fewest and most in one frame, and the aim for all. Its extremes always count.
+_POSITIONS, _IN_ALL = (128, 512), 6000
 _OF_A_WHOLE = 2**13
 
 
@@ -45,7 +46,7 @@ class Channels(NamedTuple):
         )
 
     def add(self, values: Array, axis: int, most: int, rng: np.random.Generator) -> None:
-        rows = np.moveaxis(np.atleast_1d(values), axis, 0).reshape(len(self.peaks), -1)
+        rows = np.atleast_1d(values).swapaxes(axis, 0).reshape(len(self.peaks), -1)
         lowest, highest = rows.min(axis=1), rows.max(axis=1)
         np.maximum(self.peaks, np.maximum(highest, -lowest), out=self.peaks)
         if rows.shape[1] > most:
@@ -96,15 +97,13 @@ def gather(graph: Graph, reader: SampleReader, frames: Sequence[Sample]) -> Stat
     def analyse() -> Statistics:
         tensors, rng = channel_tensors(graph), np.random.default_rng(0)
         whole = decoded_tensors(graph)  # each counts as one channel; some have thousands
-        found = {
-            n: Channels.empty(1 if n in whole else channel_count(t)) for n, t in tensors.items()
-        }
+        counts = {name: 1 if name in whole else channel_count(t) for name, t in tensors.items()}
+        found = {name: Channels.empty(count) for name, count in counts.items()}
+        positions = int(np.clip(_IN_ALL // len(frames), *_POSITIONS))
         with np.errstate(all="ignore"):
             for name, values in observe(graph, tensors, reader, frames):
-                axis, most = (
-                    (0, _OF_A_WHOLE) if name in whole else (channel_axis(tensors[name]), _POSITIONS)
-                )
-                found[name].add(values, axis, most * reader.batch, rng)
+                most = reader.batch * (_OF_A_WHOLE if name in whole else positions)
+                found[name].add(values, channel_axis(tensors[name]), most, rng)
         return found
 
     key = "statistics", content_digest(graph), identities(frames)
