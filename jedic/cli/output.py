@@ -89,7 +89,7 @@ def steps(*, lines: bool = True) -> Iterator[Callable[[str, int, int | None], No
     columns = (
         BarColumn(),
         TimeRemainingColumn(),
-        TextColumn("left: {task.description}", markup=False),
+        TextColumn("{task.description}", markup=False),
     )
     is_terminal, shown = sys.stderr.isatty(), [""]
     # Steps differ in pace, so the time left goes by the whole run so far.

@@ -10,6 +10,7 @@ import msgspec
 
 from jedic.compiler.compilation import Compilation, Extent, built_in
 from jedic.compiler.verification import changing_the_results, rerun_source
+from jedic.ir.digests import content_digest
 from jedic.ir.nodes import STAGE, layer_of
 from jedic.mapping import Assignment
 from jedic.passes.dla.fitting import move_to_gpu
@@ -78,10 +79,9 @@ def review(c: Compilation) -> None:
         return
     c.precedes(c.is_embedded, "embed")
     given, device_of = data.given_ranges(c.baseline.network, c.imported), _rules_in(stages)
-    quantizer = Quantizer(
-        c.graph, device_of, data, given, c.recipe, slow_dla=bool(dla and dla.slow_fp16)
-    )
-    c.reviewed = quantizer, {}
+    slow_dla = dla is not None and dla.slow_fp16
+    quantizer = Quantizer(c.graph, device_of, data, given, c.recipe, slow_dla=slow_dla)
+    c.reviewed = quantizer, {}  # so that the search can learn from a failure
     with c.options.blame("fp16_fallback"):
         asked = c.recipe.fp16_fallback
         layers = None if asked is None else layer_numbers(c.graph, "--fp16-fallback", asked)
@@ -90,23 +90,20 @@ def review(c: Compilation) -> None:
     with running_here():
         own = _as_placed(found, rules)
         fallback = keep_to_the_budget(quantizer, own, _prices(c), layers, c.options, c.report)
-    c.reviewed, c.recipe = (
-        (quantizer, fallback),
-        replace(c.recipe, fp16_fallback=number_ranges(fallback)),
-    )
+    c.reviewed = quantizer, fallback
+    c.recipe = replace(c.recipe, fp16_fallback=number_ranges(fallback))
 
 
 @built_in(Extent.INT8)
 def quantize(c: Compilation) -> None:
     """Calibrate and reconstruct the INT8 stages. What stays in FP16 goes where it is fastest."""
-    review(c)  # if the list lacks it: no INT8 goes unchecked
     if not _can_quantize(c) or c.table is not None:
         return
-    (quantizer, fallback), dla, network = (
-        c.needs(c.reviewed, "read_calibration"),
-        c.recipe.dla(c.target),
-        c.baseline.network,
-    )
+    if c.reviewed and content_digest(c.reviewed[0].graph) != content_digest(c.graph):
+        c.reviewed = None
+    review(c)  # if the list lacks it, or a pass has changed the graph since: none goes unchecked
+    quantizer, fallback = c.needs(c.reviewed, "read_calibration")
+    dla, network = c.recipe.dla(c.target), c.baseline.network
     with running_here(), changing_the_results(c, "the calibrated model's"):
         reasons = quantizer.fp16_nodes(fallback)
         if dla is not None and (leaving := _prices(c).cheaper_on_the_gpu(reasons)):
@@ -120,11 +117,10 @@ def quantize(c: Compilation) -> None:
 
 def measure_sensitivity(c: Compilation, rules: Iterable[str]) -> Mapping[str, list[Sensitivity]]:
     data, baseline = c.needs(c.calibration, "read_calibration"), c.baseline
+    given = data.given_ranges(baseline.network, c.imported)
     with running_here():
         for each in rules:
-            baseline.measure_sensitivity(
-                each, data, data.given_ranges(baseline.network, c.imported)
-            )
+            baseline.measure_sensitivity(each, data, given)
     return baseline.sensitivities
 
 

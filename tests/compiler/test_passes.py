@@ -8,7 +8,8 @@ import pytest
 
 import jedic
 from jedic import PASSES
-from tests.graphs import chain, load, parse, save
+from jedic.arrays import relative_error
+from tests.graphs import chain, load, noise, parse, run_bundle, run_onnx, save
 
 MODEL = chain("Conv", "Relu", "Conv", "Relu")
 NAMES = [each.__name__ for each in PASSES]
@@ -122,3 +123,18 @@ def test_inspect_shows_the_stages_that_compile_writes(cli, tmp_path, seed):
 def test_inspect_refuses_a_batch_of_none(cli, tmp_path):
     save(MODEL, tmp_path / "m.onnx")
     assert "--batch cannot be 0" in cli("inspect", "m.onnx", "--batch", 0, status=2).err
+
+
+@pytest.mark.parametrize("options", [{"precision": "int8"}, {"precision": "auto"}])
+@pytest.mark.parametrize("index", range(NAMES.index("embed") + 1))
+def test_a_pass_anywhere_before_embed_is_quantized_with_the_rest(build, index, options):
+    def rescale(c):
+        """The results stay, but the tensor between two convolutions grows a hundredfold."""
+        if c.table is None:
+            for node, factor in zip(c.graph.find("Conv"), (100, 0.01)):
+                c.graph.set_input(node, 1, node.inputs[1].values * factor)
+
+    model, samples = chain("Conv", "Relu", "Conv", "Relu", "Conv"), noise(4, 8, 16, 16)
+    bundle = build(model, "gpu", calibration=samples, passes=with_pass(rescale, index), **options)
+    frame = {"x": samples[:1]}
+    assert relative_error(run_bundle(bundle, frame)["y"], run_onnx(model, frame)["y"]) < 0.06

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 from msgspec.structs import replace
 
 from jedic.apps import Application
-from jedic.apps.evaluation.agreement import Truth, as_truth
+from jedic.apps.evaluation.agreement import as_truth
 from jedic.apps.evaluation.scorecard import Mark, Marks, Scorecard
 from jedic.apps.tasks.detector import Detector
 from jedic.arrays import Array
@@ -28,10 +28,11 @@ AT_THE_HEADS = "signal-to-noise at the heads (dB)"
 
 # The default loss budgets, by measure. docs/int8.md has the evidence.
 USUAL_BUDGET = 0.1
-_BUDGETS = {"mIoU": 0.15 / 3, "cosine": 0.05 / 3}
+_BUDGETS = {"cosine": 0.05 / 3}
 _FOR_OBJECTS = 0.4 / 3
 _AT_A_DETECTORS_HEADS = 0.2  # where most of the noise falls on the background
 _SHARE_OF_A_SCORE = 0.1 / 3  # against labels
+_UNSTEADY = "mIoU"  # in which a class of a few pixels counts like any, however many the images
 _CHANCE_MISSES = 2  # that are forgiven where the cases are too few
 _MOST_VALUES = 2**14  # of one tensor in one sample, by which its noise is judged
 
@@ -39,7 +40,7 @@ _MOST_VALUES = 2**14  # of one tensor in one sample, by which its noise is judge
 class _Reference(NamedTuple):
     """The little that is kept of the float model's results for one sample."""
 
-    truth: Truth | None
+    truth: Callable[[Any], Marks | None] | None
     marks: Marks | None
     values: list[Array]
 
@@ -52,13 +53,12 @@ class AccuracyCheck:
         self._has_task = type(reader.app) is not Application and all(f.is_image for f in frames)
         self._is_detector = self._has_task and isinstance(reader.app, Detector)
         # A task's outputs may be decoded, and then say little about the noise in what decides them.
-        self._watched = [
-            t.name for t in (comparable_heads(graph) if self._has_task else graph.outputs)
-        ]
+        heads = comparable_heads(graph) if self._has_task else []
+        self._watched = [tensor.name for tensor in heads or graph.outputs]
         self._references = {}
         for frame, result, values in self._run(graph, frames, {}):
             truth = partial(self._scorer.mark, frame.path) if self._scorer else as_truth(result)
-            self._references[frame] = _Reference(truth, truth and truth(result), values)  # type: ignore[arg-type]
+            self._references[frame] = _Reference(truth, truth(result) if truth else None, values)
 
     def measure(
         self,
@@ -119,8 +119,8 @@ class AccuracyCheck:
         budget = _SHARE_OF_A_SCORE * exact[measure] if self._scorer else budget
         # The rule of three: no miss among n cases shows only that fewer than 3 in n are missed.
         high = min(max(high, 3 / cases), exact[measure])
-        # In mIoU, a class of a few pixels counts as much as any, however many the images.
-        is_steady = 3 / cases <= budget and measure != "mIoU"
+        is_steady = 3 / cases <= budget and measure != _UNSTEADY
+        forgiven = 0 if is_steady else _CHANCE_MISSES / cases
         return replace(
             by_noise,
             measure=measure,
@@ -129,11 +129,7 @@ class AccuracyCheck:
             loss=loss,
             samples=len(before),
             interval=(low if self._scorer else max(low, 0), max(high, loss)),
-            budget=budget
-            if is_steady
-            else budget + _CHANCE_MISSES / cases
-            if measure != "mIoU"
-            else None,
+            budget=None if measure == _UNSTEADY else budget + forgiven,
             steadier=None if is_steady else by_noise,
         )
 

@@ -99,10 +99,10 @@ class Quantizer:
         return self._held(self._best_measure(fallback))
 
     def _best_measure(self, fallback: Collection[int]) -> Accuracy:
-        """Try the plain weights too: first where reconstruction is slow, as they often do.
+        """Check with the reconstructed weights, with the plain ones, or with both.
 
-        With a fallback, they are tried last. The reconstructed ones were fitted to noise that is
-        then gone, which can hide the gain.
+        Where reconstruction is slow, the plain ones go first, as they are often good enough. With
+        a fallback they go last: the others were fitted to noise that is gone, which hides the gain.
         """
         ways = [True, False] if fallback else [True]
         if self._calibrator is None or self._exact:
@@ -112,9 +112,8 @@ class Quantizer:
         found = []
         for reconstructed in ways:
             found.append(self._measure(fallback, reconstructed=reconstructed))
-            if overshoot(self._held(found[-1])) <= (
-                1 if reconstructed or fallback else _NOTICEABLE
-            ):
+            enough = 1 if reconstructed or fallback else _NOTICEABLE
+            if overshoot(self._held(found[-1])) <= enough:
                 break
         return min(found, key=lambda measured: overshoot(self._held(measured)))
 
@@ -142,9 +141,8 @@ class Quantizer:
 
     def fp16_nodes(self, fallback: Fallback) -> Mapping[str, str]:
         """Return why each node would be in FP16, by its name."""
-        return self._scheme(
-            self._folds[0]._replace(graph=self.graph), self._device_of, fallback
-        ).in_fp16
+        with_ranges = self._folds[0]._replace(graph=self.graph)
+        return self._scheme(with_ranges, self._device_of, fallback).in_fp16
 
     def apply(
         self,

@@ -20,7 +20,7 @@ from jedic.passes.int8.samples import Sample, SampleReader, spread
 from jedic.passes.int8.scheme import RANGES, DeviceOf, int8_device, quantized_reads
 from jedic.progress import Step
 
-_FRAMES = 1, 4  # the fewest and the most
+_BATCHES = 1, 4  # the fewest and the most
 _TRIALS = 20, 64  # likewise
 _EFFORT = 5e10  # between those, as many as this pays for
 _PIECES = 12
@@ -64,9 +64,11 @@ def measure_sensitivity(
         reader.progress.begin(Step.SENSITIVITY),
         _EFFORT / max(effort(graph.nodes), 1),
     )
-    count = int(np.clip(affordable // len(sources), *_FRAMES))
+    count = int(np.clip(affordable // len(sources), *_BATCHES))
     parts = [tuple(x.tolist()) for x in np.array_split(sources, min(_PIECES, len(sources)))]
-    trial = _trials(graph, [part[-1] for part in parts[:-1]], reader, spread(frames, count))
+    trial = _trials(
+        graph, [part[-1] for part in parts[:-1]], reader, spread(frames, count * reader.batch)
+    )
 
     def noise_of(piece: int, run: Collection[int]) -> float:
         return trial(piece, {name: x for source in run for name, x in rounded[source].items()})

@@ -527,6 +527,7 @@ def test_yolo_fastest_keeps_its_ap(data, tmp_path, split, allowed):
         target="orin",
         precision="int8",
         calibration=data / "coco/calibration",
+        max_loss=0.25,  # it loses about the default, and none of it is to fall back here
         output=tmp_path / "out.jedic",
     )
     scores = run_application(
