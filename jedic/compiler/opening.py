@@ -32,7 +32,7 @@ from jedic.search.profiles import read_studies
 from jedic.targets import TARGETS, Target, find_target
 
 _BATCHES = 1, 2, 4, 8, 16, 32  # that --batch auto chooses from
-_WORTH_DOUBLING = 1.05
+_WORTH_DOUBLING, _NEARLY_THE_BEST = 1.01, 0.97
 _RARELY = 200_000  # allocations between collections
 
 _log = logging.getLogger(__name__)
@@ -77,7 +77,7 @@ def open_compilation(
 def choose_batch(
     model: StrPath | Graph, target: Target, options: Options, passes: Sequence[Pass] = PASSES
 ) -> int:
-    """Double it while that gains by the estimates. Then halve it until INT8's fallback fits too."""
+    """Take the smallest that is nearly the fastest. Halve it until INT8's fallback fits too."""
     options, refusals = replace(options, dump_passes=None), []
 
     def fps(options: Options, batch: int) -> float:
@@ -101,7 +101,9 @@ def choose_batch(
     if not rates:
         raise refusals[0]
     is_sure = options.max_latency is None or options.calibration is None
-    return next(x for x in reversed(rates) if is_sure or x == min(rates) or fps(options, x))
+    enough = min(x for x, rate in rates.items() if rate >= _NEARLY_THE_BEST * max(rates.values()))
+    smaller = (x for x in reversed(rates) if x <= enough)
+    return next(x for x in smaller if is_sure or x == min(rates) or fps(options, x))
 
 
 def reusable(options: Options) -> Options:

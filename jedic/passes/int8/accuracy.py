@@ -120,7 +120,9 @@ class AccuracyCheck:
         # The rule of three: no miss among n cases shows only that fewer than 3 in n are missed.
         high = min(max(high, 3 / cases), exact[measure])
         is_steady = 3 / cases <= budget and measure != _UNSTEADY
-        forgiven = 0 if is_steady else _CHANCE_MISSES / cases
+        # Objects come in clusters, so chance moves their measure further than a few misses would.
+        chance = max(_CHANCE_MISSES / cases, (loss - low) * self._is_detector)
+        forgiven = 0 if is_steady else chance
         return replace(
             by_noise,
             measure=measure,

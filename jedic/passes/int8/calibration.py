@@ -28,7 +28,7 @@ from jedic.passes.int8.scheme import DeviceOf, rounded_tensors
 from jedic.passes.int8.statistics import Statistics, gather, observe, require_finite
 
 _FRAMES = 8, 80  # the fewest and most, with augmentations, that weights are reconstructed on
-_MACS, _MACS_FOR_THE_CHECK = 1e11, 6e10  # between those, as many as this work pays for
+_MACS = 1e11  # between those, as many as this work pays for
 
 
 class Calibrated(NamedTuple):
@@ -66,8 +66,7 @@ class Calibrator:
         self._source, self._device_of, self._reader = graph, device_of, reader
         self._frames, self._given, self._method, self._exact = frames, given, method, exact
         work = max(sum(map(macs, graph.nodes)) / reader.batch, 1)
-        counts = (int(np.clip(each / work, *_FRAMES)) for each in (_MACS, _MACS_FOR_THE_CHECK))
-        self._count, self._for_the_check = counts if augment else [len(frames)] * 2
+        self._count = int(np.clip(_MACS / work, *_FRAMES)) if augment else len(frames)
         self.is_heavy = self._count < _FRAMES[1]
         self.halves = [half for half in (frames[::2], frames[1::2]) if half]
         self._shown = [augmented(half, self._count // len(self.halves)) for half in self.halves]
@@ -85,7 +84,8 @@ class Calibrator:
         added = scale_channels(graph, factors, device_of)
         ranges = {**dict.fromkeys(added, SIGMOID_RANGE), **ranges, **self._given}
         factors = _combined(signs, factors)
-        fitted_on = spread(frames, self._count if half is None else self._for_the_check // 2)
+        # A half is only judged, and more frames hardly change its score.
+        fitted_on = spread(frames, self._count if half is None else max(self._count // 4, 4))
         return Calibrated(graph, ranges, factors, noise, fitted_on)
 
     def peaks(self) -> dict[str, float]:
