@@ -34,7 +34,7 @@ _AT_A_DETECTORS_HEADS = 0.2  # where most of the noise falls on the background
 _SHARE_OF_A_SCORE = 0.1 / 3  # against labels
 _UNSTEADY = "mIoU"  # in which a class of a few pixels counts like any, however many the images
 _CHANCE_MISSES = 2  # that are forgiven where the cases are too few
-_MOST_VALUES = 2**14  # of one tensor in one sample, by which its noise is judged
+_MOST_VALUES = 2**14, 2**20  # of one tensor, by which its noise is judged: in a sample, and in all
 
 
 class _Reference(NamedTuple):
@@ -55,6 +55,7 @@ class AccuracyCheck:
         # A task's outputs may be decoded, and then say little about the noise in what decides them.
         heads = comparable_heads(graph) if self._has_task else []
         self._watched = [tensor.name for tensor in heads or graph.outputs]
+        self._values = min(_MOST_VALUES[0], _MOST_VALUES[1] // len(frames) + 1)
         self._references = {}
         for frame, result, values in self._run(graph, frames, {}):
             truth = partial(self._scorer.mark, frame.path) if self._scorer else as_truth(result)
@@ -105,7 +106,7 @@ class AccuracyCheck:
                 row = reader.row(outputs, index)
                 result = reader.app.postprocess(context, row) if self._has_task else None
                 own = (x[index] if x.shape[:1] == (reader.batch,) else x for x in plain)
-                yield next(waiting), result, [*map(_thinned, own)]
+                yield next(waiting), result, [_thinned(x, self._values) for x in own]
 
     def _by_task(self, before: Scorecard, after: Scorecard, by_noise: Accuracy) -> Accuracy:
         """Go by the worst of boxes, masks and keypoints; other measures only repeat the first."""
@@ -160,11 +161,11 @@ def _share_of_budget(accuracy: Accuracy) -> float:
     return 0 if accuracy.budget is None else accuracy.loss / max(accuracy.budget, 1e-30)
 
 
-def _thinned(values: Array) -> Array:
+def _thinned(values: Array, count: int) -> Array:
     """Take the same few values each time, from all over the tensor."""
     flat = values.ravel()
-    if flat.size > _MOST_VALUES:
-        flat = flat[np.random.default_rng(0).integers(flat.size, size=_MOST_VALUES)]
+    if flat.size > count:
+        flat = flat[np.random.default_rng(0).integers(flat.size, size=count)]
     return flat.astype(np.float32)
 
 
