@@ -134,10 +134,12 @@ class Planner:
     def _ranking(
         self, losses: LossModel, *, blind: bool = False
     ) -> Callable[[Filter], Found | None]:
-        """Return a function that gives the best of a kind. A `blind` one forgets failures."""
+        """Return a function that gives the best of a kind. A `blind` one ignores what was done."""
         search = self._search(losses)
 
         def merit(found: Found) -> float:
+            if blind:
+                return found.score
             if self.checked and has_int8(found.order) and found.mapping not in self.checked:
                 return found.score * _WORTH_RECALIBRATING
             return found.score * (1 if found.mapping in self.tried else _WORTH_REDOING)
