@@ -25,7 +25,7 @@ def command(
 
     here = this_target()
     flags = (
-        f"--target {here if here.jetson else 'orin'} --split auto --precision auto --embed".split()
+        f"--target {here if here.jetson else 'orin'} --split auto --precision int8 --embed".split()
     )
     folder = folder.absolute() if str(folder).startswith("-") else folder
     pictures, calibration, drawn = folder / "pictures", folder / "calibration", folder / "drawn"

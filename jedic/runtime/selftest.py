@@ -108,8 +108,11 @@ def _run(
             for spec in stage.outputs:
                 if is_selection(spec, picked) and tolerance > TOLERANCES["fp32"]:
                     skipped[spec.name] = None
-                else:
-                    errors[spec.name] = relative_error(slot.peek(spec.name), expected[spec.name])
+                    continue
+                found, stored = slot.peek(spec.name), expected[spec.name]
+                if spec.name in picked:  # scores that all but tie may come in either order
+                    found, stored = np.sort(found, axis=None), np.sort(stored, axis=None)
+                errors[spec.name] = relative_error(found, stored)
             tensor = max(errors, key=errors.__getitem__, default=None)
             check = StageCheck(index, stream.device, tensor, errors.get(tensor or "", 0), tolerance)
             key = (index, stream.device)

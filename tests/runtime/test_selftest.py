@@ -145,3 +145,8 @@ def test_a_quiet_int8_model_keeps_the_usual_limit(machines, compiled):
     machines.jetson()
     bundle = compiled("gpu", precision="int8", calibration=[{"x": x} for x in frames(8)])
     assert [check.tolerance for check in verify(bundle).checks] == [0.25]
+
+
+def test_candidates_that_tie_may_come_in_either_order(cli):
+    cli("compile", "zoo:shapes", "--target", "orin", "--embed")
+    assert "The self-test passed" in cli("verify", "shapes.jedic").out
