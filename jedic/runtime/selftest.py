@@ -110,8 +110,9 @@ def _run(
                     skipped[spec.name] = None
                     continue
                 found, stored = slot.peek(spec.name), expected[spec.name]
-                if spec.name in picked:  # scores that all but tie may come in either order
-                    found, stored = np.sort(found, axis=None), np.sort(stored, axis=None)
+                if spec.name in picked and stored.ndim:  # near ties may come in either order
+                    ranked = int(np.argmax(stored.shape))
+                    found, stored = np.sort(found, axis=ranked), np.sort(stored, axis=ranked)
                 errors[spec.name] = relative_error(found, stored)
             tensor = max(errors, key=errors.__getitem__, default=None)
             check = StageCheck(index, stream.device, tensor, errors.get(tensor or "", 0), tolerance)
