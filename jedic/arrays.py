@@ -13,6 +13,7 @@ _GAP = 4  # between the ranges of two parts
 _FEWEST = 4  # values in a part; a lone one may be small by chance
 _ROUNDING = 2 * float(np.finfo(np.float32).eps)
 _FLAT = 1e-3
+_MOST_RANKED = 3840  # by TensorRT's TopK
 
 
 def relative_error(found: Array, expected: Array) -> float:
@@ -26,6 +27,23 @@ def relative_error(found: Array, expected: Array) -> float:
     difference = float(np.linalg.norm(found[finite] - expected[finite]))
     error = difference / (float(np.linalg.norm(expected[finite])) or 1.0)
     return error if np.isfinite(error) else float("inf")
+
+
+def unordered_error(found: Array, expected: Array) -> float:
+    """Return the relative error once each candidate, whole, is matched with its nearest.
+
+    Candidates that nearly tie may come in either order. They lie along the longest axis.
+    """
+    error = relative_error(found, expected)
+    if not 0 < error < np.inf or not 1 < max(expected.shape, default=0) <= _MOST_RANKED:
+        return error
+    axis = int(np.argmax(expected.shape))
+    frames = (len(expected) if axis else 1), expected.shape[axis], -1
+    a, b = (np.moveaxis(_finite(x), axis, min(axis, 1)).reshape(frames) for x in (found, expected))
+    distances = (a * a).sum(2)[:, :, None] + (b * b).sum(2)[:, None] - 2 * a @ b.swapaxes(1, 2)
+    each = np.arange(len(a))[:, None]
+    both_ways = (a[each, distances.argmin(1)], b), (b[each, distances.argmin(2)], a)
+    return max(relative_error(*pair) for pair in both_ways)
 
 
 def partwise_error(found: Array, expected: Array, noise: float = 0.0) -> float:

@@ -264,7 +264,7 @@ class Options(Recipe):
     def __post_init__(self) -> None:
         settle = partial(object.__setattr__, self)
         for name, flag in FLAGS.items():  # now, as loading a model may already run it
-            with self.blame(name):
+            with self.locating(name):
                 if (value := getattr(self, name)) is None or flag.read is None:
                     continue
                 if flag.stage_field is None:
@@ -276,7 +276,7 @@ class Options(Recipe):
         if self.frame_size or self.top_k:
             settle("embed", True)
         for name in OF_STAGES if self.split == AUTO else ():
-            with self.blame(name):
+            with self.locating(name):
                 if len(each_stage(getattr(self, name))) > 1:
                     raise InputError(
                         f"{flag_of(name)} gives a value for each stage, but the stages are still "
@@ -299,7 +299,7 @@ class Options(Recipe):
         return Recipe(**{**given, "precision": "int8" if self.any_precision else self.precision})
 
     @contextmanager
-    def blame(self, *names: str, if_named: bool = False) -> Iterator[None]:
+    def locating(self, *names: str, if_named: bool = False) -> Iterator[None]:
         """Add its place to an error about one of these options, if a recipe's file gave that.
 
         With `if_named`, the error may be about something else, unless it names the flag.

@@ -17,7 +17,7 @@ class Move(msgspec.Struct, kw_only=True):
     reason: str
 
 
-class Widening(msgspec.Struct, kw_only=True):
+class PrecisionFallback(msgspec.Struct, kw_only=True):
     """Layers that run in a wider type than their stage's."""
 
     layers: List[int]
@@ -79,7 +79,7 @@ class Report(msgspec.Struct, kw_only=True):
     compared_with: str = "the source model"  # what `error` is measured against, in words
     rewrites: List[Rewrite] = []
     moves: List[Move] = []
-    lifts: List[Widening] = []
+    lifts: List[PrecisionFallback] = []
     calibration: Optional[str] = None  # where the INT8 ranges came from, in words
     accuracy: Optional[Accuracy] = None
     warnings: List[str] = []

@@ -107,11 +107,12 @@ class Compilation:
         self.manifest: Manifest | None = None
         self.source_was_run = self.is_embedded = self.is_written = False
         self.users_passes: list[str] = []
+        self._baseline: Baseline | None = None
         self.extent, self._passes, self._done, self._running = Extent.FILES, list(passes), 0, ""
 
     def follow(self, recipe: Recipe, *, int8: bool = False) -> None:
         self.recipe = recipe
-        with self.options.blame("split", *OF_STAGES):
+        with self.options.locating("split", *OF_STAGES):
             self.mapping = recipe.mapping(self.target, int8=int8)  # fallback may add stages
 
     def rehearsal(self, recipe: Recipe) -> Compilation:
@@ -124,7 +125,7 @@ class Compilation:
     @cached_property
     def outline(self) -> Outline:
         recipe = self.recipe
-        with self.options.blame("app", "app_options", "names"):
+        with self.options.locating("app", "app_options", "names"):
             model = outline(self.graph, recipe.batch, recipe.app, recipe.app_options, recipe.names)
         if recipe.embed:  # now, and not after minutes of calibration
             check_embeddable(model, recipe)
@@ -134,12 +135,18 @@ class Compilation:
     def sample(self) -> dict[str, Array]:
         return sample_frame(self.graph, *self.outline)
 
-    @cached_property
+    def keep_baseline(self) -> Baseline:
+        """A pass that fits the graph to a device calls this before it changes anything."""
+        if self._baseline is None:
+            precisions = {stage.precision for stage in self.assignments}
+            precisions |= {"int8", "fp16"} if self.options.any_precision else set()
+            profile = self.options.profile
+            self._baseline = Baseline(self.graph, self.target, self.recipe, profile, precisions)
+        return self._baseline
+
+    @property
     def baseline(self) -> Baseline:
-        """A pass that fits the graph to a device asks for this before it changes anything."""
-        precisions = {stage.precision for stage in self.assignments}
-        precisions |= {"int8", "fp16"} if self.options.any_precision else set()
-        return Baseline(self.graph, self.target, self.recipe, self.options.profile, precisions)
+        return self.keep_baseline()
 
     @property
     def uses_int8(self) -> bool:

@@ -30,11 +30,12 @@ def embed(c: Compilation) -> None:
     """For --embed, put the pre- and post-processing around the network."""
     if not c.recipe.embed or c.is_embedded:
         return
-    stages, (outline, app), _ = c.placed(), c.outline, c.baseline
+    stages, (outline, app) = c.placed(), c.outline
+    c.keep_baseline()
     compare_graph(c)
-    network, c.is_embedded = c.graph.copy(), True
+    network, c.is_embedded = c.graph.copy() if c.reference else None, True
     c.assignments = embed_stages(c.graph, c.outline, c.recipe, stages)
-    if c.reference is None:
+    if network is None:
         return
 
     # The stages will be held to the bare network, with the NumPy code on either side of it.

@@ -51,7 +51,7 @@ def open_compilation(
 
     `batch` stands for --batch auto.
     """
-    with options.blame("max_loadables", "backend"):  # before the model takes any memory
+    with options.locating("max_loadables", "backend"):  # before the model takes any memory
         options.dla(target)
         if options.backend is not None:
             known_backend(options.backend)
@@ -66,7 +66,7 @@ def open_compilation(
         is_bare = options.weights is None and options.calibration is None and lacks_weights(model)
         if shapes_only := draft is None and is_bare:
             options = replace(options, verify=False)
-        with options.blame("classes", "batch", "input_shape", if_named=True):
+        with options.locating("classes", "batch", "input_shape", if_named=True):
             loading = replace(options, batch=recipe.batch)
             graph = source_graph(model, loading, shapes_only=shapes_only)
         c = Compilation(graph, target, options, recipe, passes, bench, draft)
@@ -134,7 +134,7 @@ def choose_target(options: Options) -> Target:
 def source_graph(model: StrPath | Graph, options: Options, *, shapes_only: bool = False) -> Graph:
     """Return a graph of our own for what the user named."""
     check_onnxruntime()  # now, as passes take its absence for a model that does not run
-    with options.blame("input_shape"):
+    with options.locating("input_shape"):
         shapes = parse_shapes(options.input_shape)
     # Twice, since a model's own batch is known only once it is loaded, and changing it runs it.
     _check_frames(options, options.batch or next((x[0] for x in shapes.values() if len(x) == 4), 1))

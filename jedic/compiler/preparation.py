@@ -33,7 +33,7 @@ def place(c: Compilation) -> None:
     c.precedes(c.stages, "split")
     cuts = c.mapping.cuts or equal_cuts(c.graph, len(c.mapping.stages))
     c.mapping = Mapping(c.mapping.stages, cuts)
-    with c.options.blame("split"):
+    with c.options.locating("split"):
         c.report.split, c.report.cuts = str(c.mapping), tag_stages(c.graph, cuts)
     c.assignments = list(c.mapping.stages)
 
@@ -42,9 +42,9 @@ def place(c: Compilation) -> None:
 def pin(c: Compilation) -> None:
     """Tag the layers that --pin and --layer-precision name."""
     stages = c.placed()
-    with c.options.blame("pin"):
+    with c.options.locating("pin"):
         pin_layers(c.graph, c.recipe.pin, None, stages, c.target)
-    with c.options.blame("layer_precision"):
+    with c.options.locating("layer_precision"):
         pin_layers(c.graph, None, c.recipe.layer_precision, stages, c.target)
 
 
@@ -98,7 +98,8 @@ def guard_fp16(c: Compilation) -> None:
 @built_in(Extent.DEVICES)
 def fit_to_dla(c: Compilation) -> None:
     """Rewrite the DLA's stages, and move to the GPU what it still refuses."""
-    stages, dla, _ = c.placed(), c.recipe.dla(c.target), c.baseline
+    stages, dla = c.placed(), c.recipe.dla(c.target)
+    c.keep_baseline()
     if dla is None or not any(stage.on_dla for stage in stages):
         return
     c.precedes(c.reviewed, "review")

@@ -82,7 +82,7 @@ def review(c: Compilation) -> None:
     slow_dla = dla is not None and dla.slow_fp16
     quantizer = Quantizer(c.graph, device_of, data, given, c.recipe, slow_dla=slow_dla)
     c.reviewed = quantizer, {}  # so that the search can learn from a failure
-    with c.options.blame("fp16_fallback"):
+    with c.options.locating("fp16_fallback"):
         asked = c.recipe.fp16_fallback
         layers = None if asked is None else layer_numbers(c.graph, "--fp16-fallback", asked)
     rules = {layer_of(node) or 0: x for node in c.graph.nodes if (x := device_of(node))}

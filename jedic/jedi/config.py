@@ -109,7 +109,7 @@ def _read_instance(group: Group) -> Settings:
     needs_onnx = app not in ("yolo", "centernet") and "onnx_file_path" in paths
     kinds = ("TkdnnModel", "OnnxModel")
     if target := group.text("target"):
-        with group.blame("target"):
+        with group.locating("target"):
             find_target(target)
     stages = _read_stages(group)
     batch = group.number("batch", 1, limits.BATCH) or 1
@@ -184,7 +184,7 @@ def _read_cut_points(group: Group, stages: int) -> list[int | Cut]:
         if re.fullmatch("[0-9]{1,18}", item):
             points.append(int(item))
         elif item.lower().startswith(("layer", "tensor:")):
-            with group.blame("cut_points"):
+            with group.locating("cut_points"):
                 points.append(parse_cut(item))
         else:
             raise group.fault(

@@ -23,7 +23,7 @@ class Stretch(Source):
 
     def __init__(self, settings: Settings) -> None:
         listing = settings.existing("image_path")
-        with settings.group.blame("image_path"):
+        with settings.group.locating("image_path"):
             super().__init__(listing, repeat=settings.images is not None)
         length = len(self.images)
         self._first = settings.first_image % length if length else settings.first_image

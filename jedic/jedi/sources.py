@@ -84,7 +84,7 @@ def _calibration(settings: Settings) -> Path | list[Path] | None:
     if table:
         log.info("%s does not exist, so INT8 is calibrated on calib_image_path.", table)
     listing = settings.existing("calib_image_path")
-    with settings.group.blame("calib_image_path"):
+    with settings.group.locating("calib_image_path"):
         return list_files([listing])[: settings.calibration_images]
 
 

@@ -50,7 +50,7 @@ class Group:
         return self.fault(key, "is missing from this group.", near, f'Add: {key} = "...";')
 
     @contextmanager
-    def blame(self, key: str) -> Iterator[None]:
+    def locating(self, key: str) -> Iterator[None]:
         """Put a key's line before any error about its value."""
         try:
             yield
@@ -80,23 +80,23 @@ class Group:
 
     def word(self, key: str, default: str, choices: Iterable[str]) -> str:
         text = self.text(key)
-        with self.blame(key):
+        with self.locating(key):
             return choose(key, text, choices) if text else default
 
     def words(self, key: str, choices: Iterable[str]) -> list[str]:
         items = self.items(key)
-        with self.blame(key):
+        with self.locating(key):
             return [choose(f"item of {key}", item, choices) for item in items]
 
     def number(self, key: str, lowest: int, highest: int) -> int | None:
         text = self.text(key)
-        with self.blame(key):
+        with self.locating(key):
             return whole_number(key, text, lowest, highest) if text else None
 
     def numbers(self, key: str, lowest: int, highest: int, most: int) -> list[int]:
         """Return up to `most` numbers of a list. Real files have more, which nothing reads."""
         items = self.items(key)[:most]
-        with self.blame(key):
+        with self.locating(key):
             return [whole_number(f"an item of {key}", item, lowest, highest) for item in items]
 
     def path(self, key: str) -> Path | None:

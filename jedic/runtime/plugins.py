@@ -11,8 +11,8 @@ from jedic.files import StrPath
 from jedic.text import require_file
 
 
-def onnxruntime_plugins(libraries: Iterable[StrPath]) -> list[Path]:
-    return [path for path in _checked(libraries) if _is_for_onnxruntime(path)]
+def onnxruntime_plugins(libraries: Iterable[StrPath]) -> list[str]:
+    return [str(path) for path in _checked(libraries) if _is_for_onnxruntime(path)]
 
 
 def backend_plugins(libraries: Iterable[StrPath]) -> list[Path]:

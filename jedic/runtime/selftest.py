@@ -8,7 +8,7 @@ from typing import Collection, Mapping, Sequence
 
 import numpy as np
 
-from jedic.arrays import Array, relative_error
+from jedic.arrays import Array, relative_error, unordered_error
 from jedic.bundle.manifest import Manifest, TensorSpec
 from jedic.bundle.reader import open_whole
 from jedic.errors import JedicError
@@ -109,11 +109,8 @@ def _run(
                 if is_selection(spec, picked) and tolerance > TOLERANCES["fp32"]:
                     skipped[spec.name] = None
                     continue
-                found, stored = slot.peek(spec.name), expected[spec.name]
-                if spec.name in picked and stored.ndim:  # near ties may come in either order
-                    ranked = int(np.argmax(stored.shape))
-                    found, stored = np.sort(found, axis=ranked), np.sort(stored, axis=ranked)
-                errors[spec.name] = relative_error(found, stored)
+                measure = unordered_error if spec.name in picked else relative_error
+                errors[spec.name] = measure(slot.peek(spec.name), expected[spec.name])
             tensor = max(errors, key=errors.__getitem__, default=None)
             check = StageCheck(index, stream.device, tensor, errors.get(tensor or "", 0), tolerance)
             key = (index, stream.device)

@@ -87,7 +87,10 @@ class Planner:
 
     def reasons(self, chosen: Found) -> Iterator[str]:
         """Say why INT8 and the DLA are not used, where they could be."""
-        allowed, at_any_loss = self._ranking(self.space.losses), self._ranking(LOSSLESS, blind=True)
+        allowed, at_any_loss = (
+            self._ranking(self.space.losses),
+            self._ranking(LOSSLESS, afresh=True),
+        )
         for name, has in (("INT8", has_int8), ("the DLA", has_dla)):
             if has(chosen.order) or (fastest := at_any_loss(has)) is None:
                 continue
@@ -108,7 +111,7 @@ class Planner:
         alone = best_of(_without(has_dla)) or next(iter(at_any_latency.ranked(on_the_gpu, 1)), None)
         shown: list[tuple[Found | None, str]]
         if losses.noise:
-            fastest = self._ranking(LossModel(losses.noise), blind=True)(_any)
+            fastest = self._ranking(LossModel(losses.noise), afresh=True)(_any)
             shown = [(chosen, "chosen"), (best_of(_without(has_int8)), "most accurate")]
             shown += [(fastest, "fastest"), (alone, "GPU alone")]
         else:
@@ -132,24 +135,26 @@ class Planner:
         ]
 
     def _ranking(
-        self, losses: LossModel, *, blind: bool = False
+        self, losses: LossModel, *, afresh: bool = False
     ) -> Callable[[Filter], Found | None]:
-        """Return a function that gives the best of a kind. A `blind` one ignores what was done."""
+        """Return a function that gives the best of a kind. `afresh` ignores what has been tried."""
         search = self._search(losses)
 
         def merit(found: Found) -> float:
-            if blind:
+            if afresh:
                 return found.score
             if self.checked and has_int8(found.order) and found.mapping not in self.checked:
                 return found.score * _WORTH_RECALIBRATING
             return found.score * (1 if found.mapping in self.tried else _WORTH_REDOING)
 
         def is_in_play(tried: Found) -> bool:
-            is_hopeful = tried.noise <= losses.most_noise and (blind or self._may_work(tried.order))
+            is_hopeful = tried.noise <= losses.most_noise and (
+                afresh or self._may_work(tried.order)
+            )
             return is_hopeful or tried.mapping in self.checked
 
         def best_of(is_wanted: Filter) -> Found | None:
-            orders = [x for x in self.space.orders if is_wanted(x) and (blind or self._may_try(x))]
+            orders = [x for x in self.space.orders if is_wanted(x) and (afresh or self._may_try(x))]
             found = [*map(self._as_known, search.ranked(orders, 1))]
             found += [x for x in self.tried.values() if is_wanted(x.order) and is_in_play(x)]
             return min((x for x in found if x.score < math.inf), key=merit, default=None)

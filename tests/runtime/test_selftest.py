@@ -8,6 +8,7 @@ import pytest
 from onnx import helper
 
 from jedic import JedicError
+from jedic.arrays import unordered_error
 from jedic.runtime.selftest import verify
 from tests.backends.models import frames, save, with_selection
 from tests.doubles.tensorrt import runtime
@@ -85,6 +86,7 @@ def test_without_a_self_test_only_hashes_are_checked(compiled, cli):
 WITHOUT_THE_COMPILER = """
 import sys, pathlib, pytest
 sys.modules.update(onnx=None, onnx_graphsurgeon=None)
+from jedic.arrays import unordered_error
 from jedic.cli import main
 
 def jedic(*arguments):
@@ -150,3 +152,19 @@ def test_a_quiet_int8_model_keeps_the_usual_limit(machines, compiled):
 def test_candidates_that_tie_may_come_in_either_order(cli):
     cli("compile", "zoo:shapes", "--target", "orin", "--embed")
     assert "The self-test passed" in cli("verify", "shapes.jedic").out
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2), (0, 2, 1)])
+def test_only_whole_candidates_may_change_places(axes):
+    rng = np.random.default_rng(0)
+    stored = rng.random((2, 50, 6), np.float32)
+    reordered = np.stack([rng.permutation(frame) for frame in stored])
+    mixed, repeated = stored.copy(), stored.copy()
+    mixed[..., 4] = reordered[..., 4]
+    repeated[:, 25:] = stored[:, :25]
+
+    def error(found):
+        return unordered_error(found.transpose(axes), stored.transpose(axes))
+
+    assert error(reordered) == 0
+    assert min(error(mixed), error(repeated), error(stored[::-1])) > 0.1

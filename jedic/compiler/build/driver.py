@@ -73,7 +73,7 @@ def build_plans(draft: Draft, manifest: Manifest, options: Options) -> None:
     if not any(map(plan_kinds, manifest.stages)):
         return
     # Here, since the board's power mode may be one in which ONNX Runtime aborts.
-    record_rounding(draft.folder, manifest, [*map(str, onnxruntime_plugins(options.plugins))])
+    record_rounding(draft.folder, manifest, onnxruntime_plugins(options.plugins))
     name = backend_name(manifest, options.backend)
     try:
         backend = _usable_backend(manifest, name)

@@ -55,7 +55,7 @@ class PlanBuilder:
         self._draft, self._manifest, self._options = draft, manifest, options
         self._name, self._backend, self._identity = name, backend, backend.identity()
         self._plugins = backend_plugins(options.plugins)
-        self._libraries = [*map(str, onnxruntime_plugins(options.plugins))]
+        self._libraries = onnxruntime_plugins(options.plugins)
         self._previous = self._previous_plans() if reuse else {}
         self._ready: dict[str, Plan] = {}  # by digest; each lies in the scratch folder under it
         self._refused: set[str] = set()

@@ -10,7 +10,7 @@ import onnx_graphsurgeon as gs
 
 from jedic.apps.tasks.preprocessing import ImageShape
 from jedic.arrays import Array
-from jedic.bundle.report import Widening
+from jedic.bundle.report import PrecisionFallback
 from jedic.errors import JedicError
 from jedic.ir import Graph
 from jedic.ir.nodes import PRECISION, elements, is_float, is_op, layer_of, reads, writes
@@ -25,7 +25,7 @@ _STANDS_FOR_INFINITY = 1e9  # masks and open bounds, which may saturate
 
 def keep_in_fp32(
     graph: Graph, nodes: Sequence[gs.Node], largest: Mapping[str, float]
-) -> list[Widening]:
+) -> list[PrecisionFallback]:
     """Tag those of `nodes` that FP16 would spoil, by weights and tensors' `largest` values."""
     found = find_overflows(nodes, largest)
     widened = []
@@ -40,10 +40,10 @@ def keep_in_fp32(
     return widened
 
 
-def _widen(nodes: Sequence[gs.Node], reason: str) -> Widening:
+def _widen(nodes: Sequence[gs.Node], reason: str) -> PrecisionFallback:
     for node in nodes:
         node.attrs[PRECISION] = "fp32"
-    return Widening(
+    return PrecisionFallback(
         layers=sorted({layer_of(node) or 0 for node in nodes}), to="fp32", reason=reason
     )
 

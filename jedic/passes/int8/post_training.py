@@ -52,7 +52,7 @@ def keep_to_the_budget(
     fallback = dict.fromkeys(given or (), "as in --fp16-fallback")
     if not quantizer.data.checked_on:
         if options.max_loss is not None or options.annotations is not None:
-            with options.blame("max_loss"):
+            with options.locating("max_loss"):
                 raise InputError(
                     "there are no samples on which to measure the loss.", "Add: --validation PATH"
                 )

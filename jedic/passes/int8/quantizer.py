@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from jedic.apps.tasks.detector import Detector
 from jedic.apps.tasks.registry import BUILT_IN
-from jedic.bundle.report import Accuracy, Report, Widening
+from jedic.bundle.report import Accuracy, PrecisionFallback, Report
 from jedic.errors import listed
 from jedic.ir import Graph
 from jedic.ir.digests import content_digest
@@ -169,7 +169,7 @@ class Quantizer:
         for node in graph.find(where=lambda node: node.name in scheme.in_fp16):
             by_reason.setdefault(scheme.in_fp16[node.name], set()).add(layer_of(node) or 0)
         report.lifts += [
-            Widening(layers=sorted(layers), to="fp16", reason=why)
+            PrecisionFallback(layers=sorted(layers), to="fp16", reason=why)
             for why, layers in by_reason.items()
         ]
         report.warnings += filter(None, [*self.coverage(), _rangeless(final, scheme, report)])

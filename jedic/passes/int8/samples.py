@@ -61,8 +61,8 @@ class Workbench(NamedTuple):
     @classmethod
     def of(cls, options: Options, scratch: Path) -> Workbench:
         libraries = onnxruntime_plugins(options.plugins)
-        cache = AnalysisCache(*map(sha256, libraries))
-        return cls(cache, Overall(options.progress), scratch, [*map(str, libraries)])
+        cache = AnalysisCache(*(sha256(Path(library)) for library in libraries))
+        return cls(cache, Overall(options.progress), scratch, libraries)
 
 
 class SampleReader:

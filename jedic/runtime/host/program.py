@@ -14,12 +14,12 @@ from jedic.runtime.programs import HostProgram
 class OnnxRuntimeProgram(HostProgram):
     """Runs `cpu` stages, and every stage of a reference run. Its plan is the ONNX file itself."""
 
-    def __init__(self, folder: Path, stage: Stage, threads: int, plugins: Sequence[Path]) -> None:
+    def __init__(self, folder: Path, stage: Stage, threads: int, plugins: Sequence[str]) -> None:
         self._session: Session | None = Session(
             folder / (stage.reference or stage.onnx),
             threads=threads,
             simulate=stage.precision == "int8",
-            plugins=[str(path) for path in plugins],
+            plugins=plugins,
         )
 
     def run(self, arrays: MutableMapping[str, Array]) -> None:
