@@ -1,9 +1,9 @@
 """Applications: what turns images into a model's inputs, and its outputs into results."""
 
-from jedic.apps.images import Image
 from jedic.apps.instances import Instance, Outcome, run_instances
 from jedic.apps.io.sources import Source
 from jedic.apps.io.writer import Writer
+from jedic.apps.pixels import Image
 from jedic.apps.results import DepthMap, Detections, Features, Mask, Picture, Ranking, Result
 from jedic.apps.runner import run_bundle
 from jedic.apps.statistics import Statistics

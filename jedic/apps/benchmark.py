@@ -18,10 +18,10 @@ import cv2
 import numpy as np
 
 from jedic.apps.evaluation.shapes import paint
-from jedic.apps.images import Image
 from jedic.apps.io.frame import Frame
 from jedic.apps.io.sources import Source
 from jedic.apps.io.writer import Writer
+from jedic.apps.pixels import Image
 from jedic.apps.runner import run_bundle
 from jedic.apps.workers import worker_counts
 from jedic.arrays import Array
@@ -169,6 +169,7 @@ def summarise(
     seconds = interval * len(ends)
 
     stages = {f"stage {index}": stage for index, stage in enumerate(manifest.stages)}
+    stages = {name: stage for name, stage in stages.items() if name in by_step}  # or it was skipped
     lanes = {
         **lanes,
         **{name: stage.stream_devices().count("cpu") for name, stage in stages.items()},
@@ -187,7 +188,7 @@ def summarise(
         ms = 1e3 * float(np.median([span.end - span.start for span in own]))
         steps.append(Activity(name, devices, ms, min(max(busy.values()), 1.0)))
     for device, share in _device_shares(spans, seconds).items():  # stages on one device add up
-        numbers = [str(i) for i, stage in enumerate(manifest.stages) if device in stage.devices]
+        numbers = [name.split()[1] for name, stage in stages.items() if device in stage.devices]
         contenders[f"{device} (stage{'s' * (len(numbers) > 1)} {', '.join(numbers)})"] = share
 
     latencies = 1e3 * (ends - starts)

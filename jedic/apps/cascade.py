@@ -2,40 +2,47 @@
 
 from __future__ import annotations
 
-from concurrent.futures import Future
-from typing import Any, Iterable, List, Optional
+from pathlib import Path
+from typing import Any, Callable, Iterable
 
-import cv2
 import numpy as np
 
+from jedic.apps.images import full_size
+from jedic.apps.inference import Job
+from jedic.apps.pixels import Image
 from jedic.apps.predictor import Predictor
 from jedic.apps.results import Detections
 from jedic.apps.results.followed import Followed
 from jedic.apps.tasks.application import Application
 from jedic.apps.tasks.detector import Detector
-from jedic.arrays import Array
 from jedic.errors import InputError, listed, suggest
-
-Pending = List[Optional["Future[Any]"]]  # for each object
+from jedic.runtime.frames import Region
+from jedic.runtime.futures import Later
 
 
 class Cascade:
-    """Crops are sent as each frame is read, and awaited later, so that frames share batches."""
+    """No thread waits for a frame's crops, so those of several frames share batches."""
 
     def __init__(self, second: Predictor, classes: set[int] | None) -> None:
         self._second, self._classes = second, classes
 
-    def submit(self, pixels: Array, found: Detections) -> Pending:
-        return [
-            self._second.submit(crop(pixels, found, index))
-            if self._classes is None or kind in self._classes
-            else None
-            for index, kind in enumerate(found.classes.tolist())
-        ]
+    def follow(
+        self, image: Image, file: Path, found: Detections, finish: Callable[[Followed], Any]
+    ) -> Later:
+        """Submit the crops of an image, which `file` has at full size."""
+        kinds = enumerate(found.classes.tolist())
+        places = [place for place, kind in kinds if self._classes is None or kind in self._classes]
+        image, submit = (
+            full_size(image, file) if places else image,
+            self._second.inference.intake.submit,
+        )
+        regions = regions_of(found, image.width, image.height)
 
-    def gather(self, found: Detections, pending: Pending) -> Followed:
-        then = [future and future.result() for future in pending]
-        return Followed(**vars(found), then=then, then_names=self._second.names)
+        def gather(results: list[Any]) -> Any:
+            then = [*map(dict(zip(places, results)).get, range(len(found)))]
+            return finish(Followed(*found.arrays(), then, self._second.names))
+
+        return Later([submit(Job(image.crop(regions[place]))) for place in places], gather)
 
 
 def classes_to_follow(app: Application, given: str | Iterable[str | int] | None) -> set[int] | None:
@@ -61,18 +68,14 @@ def _numbers(app: Application, word: str) -> list[int]:
     )
 
 
-def crop(pixels: Array, found: Detections, index: int) -> Array:
+def regions_of(found: Detections, width: int, height: int) -> list[Region]:
     """Cut at the nearest pixel edges, and keep at least one pixel. A rotated box is set upright."""
-    box = np.array(found[index : index + 1].coco_boxes()[0])  # as saved, so it can be cut again
-    box[2:] += box[:2]
+    boxes = np.reshape(found.coco_boxes(), (-1, 4))  # as saved, so they can be cut again
+    first, sizes = boxes[:, :2], boxes[:, 2:]
     if found.angles is None:
-        size = np.array(pixels.shape[1::-1])
-        left, top = box[:2].round().clip(0, size - 1).astype(int)
-        right, bottom = box[2:].round().clip((left + 1, top + 1), size).astype(int)
-        return pixels[top:bottom, left:right]
-    size = (box[2:] - box[:2]).round().clip(1, 2 * max(pixels.shape)).astype(int)
-    cos, sin = np.cos(found.angles[index]), np.sin(found.angles[index])
-    turn = np.array([[cos, -sin], [sin, cos]], float)
-    shift = (box[:2] + box[2:] - 1) / 2 - turn @ ((size - 1) / 2)
-    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-    return cv2.warpAffine(pixels, np.column_stack([turn, shift]), size.tolist(), flags=flags)
+        start = first.round().clip(0, (width - 1, height - 1))
+        end = (first + sizes).round().clip(start + 1, (width, height))
+        return [Region(*row) for row in np.hstack([end - start, start]).astype(int).tolist()]
+    centres, sizes = first + sizes / 2, sizes.round().clip(1, 2 * max(width, height)).astype(int)
+    each = zip(centres.tolist(), sizes.tolist(), found.angles.tolist())
+    return [Region.turned(centre, w, h, angle) for centre, (w, h), angle in each]

@@ -13,6 +13,7 @@ import cv2
 import numpy as np
 
 from jedic import limits
+from jedic.apps.pixels import Image
 from jedic.arrays import Array
 from jedic.errors import InputError, first_line
 
@@ -45,31 +46,6 @@ class UnreadableImage(InputError):
         super().__init__(f"cannot read {path}: {reason}.")
 
 
-class Image(NamedTuple):
-    """Upright BGR pixels, and the size at which results are reported.
-
-    `pixels` is smaller than `width` x `height` where a JPEG was decoded at reduced size.
-    """
-
-    pixels: Array
-    width: int
-    height: int
-
-    @classmethod
-    def of(cls, pixels: Array) -> Image:
-        """Wrap an array as OpenCV gives it: bytes, height x width, and grey, BGR or BGRA."""
-        channels = 1 if pixels.ndim == 2 else pixels.shape[2] if pixels.ndim == 3 else 0
-        if pixels.dtype != np.uint8 or channels not in (1, 3, 4) or not pixels.size:
-            raise InputError(
-                f"an array of {pixels.dtype} with shape {pixels.shape} is not an image.",
-                "Give uint8 pixels as height x width x 3, in BGR order.",
-            )
-        if channels != 3:
-            code = cv2.COLOR_GRAY2BGR if channels == 1 else cv2.COLOR_BGRA2BGR
-            pixels = cv2.cvtColor(pixels, code)
-        return cls(pixels, pixels.shape[1], pixels.shape[0])
-
-
 class _Header(NamedTuple):
     width: int = 0  # as stored; 0 where it is unknown
     height: int = 0
@@ -85,9 +61,9 @@ class _File(NamedTuple):
     reduction: int
 
 
-def full_pixels(image: Image, file: Path) -> Array:
+def full_size(image: Image, file: Path) -> Image:
     """Return an image at the size of its results, decoding its file again if it was reduced."""
-    return (read_image(file) if image.pixels.shape[1] != image.width else image).pixels
+    return read_image(file) if image.is_reduced else image
 
 
 def upright_size(path: Path) -> tuple[int, int] | None:

@@ -5,16 +5,19 @@ from __future__ import annotations
 import logging
 import os
 import threading
+from concurrent.futures import Future
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import Any, Generator, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 import cv2
 
-from jedic.apps.cascade import Cascade, Pending, classes_to_follow
+from jedic.apps.cascade import Cascade, classes_to_follow
 from jedic.apps.evaluation.scoring import open_scorer
-from jedic.apps.images import Image, UnreadableImage, full_pixels
+from jedic.apps.images import UnreadableImage
+from jedic.apps.inference import Inference, Job
 from jedic.apps.io.camera import SourceLost
 from jedic.apps.io.drawing import Drawing
 from jedic.apps.io.frame import Frame
@@ -22,19 +25,20 @@ from jedic.apps.io.saving import open_results
 from jedic.apps.io.sources import Source
 from jedic.apps.io.writer import Preview, Writer
 from jedic.apps.metrics import Metrics
+from jedic.apps.pixels import Image
 from jedic.apps.predictor import Predictor
 from jedic.apps.results import Detections
 from jedic.apps.statistics import Statistics
-from jedic.apps.tasks.application import Application, Tensors
-from jedic.apps.tasks.detector import has_overflowed
+from jedic.apps.tasks.application import Application
 from jedic.apps.tasks.registry import open_application
-from jedic.apps.workers import worker_counts
+from jedic.apps.tiles import tile_size
 from jedic.bundle.reader import Bundle, files_of
 from jedic.errors import InputError
 from jedic.files import StrPath, walk_files
 from jedic.overwriting import refuse_overwriting
 from jedic.progress import Progress
-from jedic.runtime.gathering import check_max_wait
+from jedic.runtime.futures import Later
+from jedic.runtime.intake import check_max_wait
 from jedic.runtime.pipeline import Pipeline
 
 _LIVE_MAX_WAIT = 0.04  # seconds; every camera at 25 frames/s or more gets a frame in
@@ -43,26 +47,12 @@ _TIMEOUT = 2.0  # seconds to wait for a camera that may have stalled
 _log = logging.getLogger(__name__)
 
 
-class _Started(NamedTuple):
-    frame: Frame
-    time: float
-    image: Image | None
-    context: Any
-
-
-class _Detected(NamedTuple):
-    started: _Started
-    found: Detections
-    crops: Pending
-    has_overflowed: bool
-
-
 class _Finished(NamedTuple):
     source: int
     latency: float
     result: Any
     prepared: list[Any]  # by each writer
-    has_overflowed: bool
+    has_lost_candidates: bool
 
 
 def run_bundle(
@@ -88,6 +78,7 @@ def run_bundle(
     then: StrPath | Predictor | None = None,
     then_classes: str | Iterable[str | int] | None = None,
     metrics: str | int | None = None,
+    tile: bool | str | Sequence[int] = False,
 ) -> Statistics:
     """Do what `jedic run` does. `options` are the application's, such as `threshold`.
 
@@ -111,7 +102,7 @@ def run_bundle(
         scoring=annotations is not None,
     )
     _check_source(application, source)
-    bundles, followed = [opened_bundle], None
+    size, bundles, followed = tile_size(application, tile), [opened_bundle], None
     if then is not None:
         followed = classes_to_follow(application, then_classes)
         bundles.append(then.bundle if isinstance(then, Predictor) else Bundle(then))
@@ -167,6 +158,7 @@ def run_bundle(
             max_wait=max_wait,
             cascade=None if then is None else Cascade(then, followed),
             metrics=served,
+            tile=size,
         )
     statistics.preview, statistics.seeded = preview, seeded
     if scorer and not statistics.interrupted:
@@ -187,6 +179,7 @@ def run(
     max_wait: float | None = None,
     cascade: Cascade | None = None,
     metrics: Metrics | None = None,
+    tile: tuple[int, int] | None = None,
 ) -> Statistics:
     """Run until the source ends, `stop` is set or Ctrl-C is pressed. Then close the writers."""
     manifest = pipeline.bundle.manifest
@@ -194,29 +187,20 @@ def run(
     if max_wait is None and source.cameras:
         max_wait = _LIVE_MAX_WAIT
 
-    def pre(frame: Frame, inputs: Tensors) -> _Started | UnreadableImage:
-        time = frame.captured or perf_counter()
-        try:
-            content = app.read(frame.content) if isinstance(frame.content, Path) else frame.content
-        except UnreadableImage as error:
-            return error
-        image = content if isinstance(content, Image) else None
-        return _Started(frame, time, image, app.preprocess(content, inputs))
-
-    def post(started: _Started | UnreadableImage, outputs: Tensors) -> object:
-        if isinstance(started, UnreadableImage):
-            return started  # the outputs are those of whatever was in its slot
-        result = app.postprocess(started.context, outputs)
+    def finish(frame: Frame, job: Job, result: Any) -> _Finished | Later:
         if cascade is None:
-            return finish(started, result, has_overflowed(app, outputs))
-        assert started.image is not None
-        crops = cascade.submit(full_pixels(started.image, started.frame.content), result)
-        return _Detected(started, result, crops, has_overflowed(app, outputs))
+            return prepare(frame, job, result)
+        assert job.image is not None
+        return cascade.follow(job.image, frame.content, result, partial(prepare, frame, job))
 
-    def finish(started: _Started, result: Any, overflowed: bool) -> _Finished:
-        latency = perf_counter() - started.time
-        prepared = [writer.prepare(started.frame, started.image, result) for writer in writers]
-        return _Finished(started.frame.source, latency, result, prepared, overflowed)
+    def prepare(frame: Frame, job: Job, result: Any) -> _Finished:
+        latency = perf_counter() - (frame.captured or job.started)
+        prepared = [writer.prepare(frame, job.image, result) for writer in writers]
+        return _Finished(frame.source, latency, result, prepared, job.has_lost_candidates)
+
+    def job_of(frame: Frame) -> Job:
+        content = frame.content.anew() if isinstance(frame.content, Image) else frame.content
+        return Job(content, partial(finish, frame))
 
     with ExitStack() as opened:
         if (threads := cv2.getNumThreads()) > 1:
@@ -227,18 +211,13 @@ def run(
         frames = _Feed(source.frames(manifest.inputs, manifest.batch), stop)
         opened.callback(frames.close)
         source.is_unwanted = frames.has_ended
-        pre_workers, post_workers = worker_counts(manifest, pre_workers, post_workers)
-        outcomes: Any = pipeline.process(
-            frames, pre, post, pre_workers=pre_workers, post_workers=post_workers, max_wait=max_wait
-        )
-        opened.callback(outcomes.close)
+        workers = {"pre_workers": pre_workers, "post_workers": post_workers}
+        intake = Inference(pipeline, app, max_wait=max_wait, tile=tile, **workers).intake
+        futures = opened.enter_context(closing(intake.stream(map(job_of, frames))))
         begin = perf_counter()
         try:
-            for outcome in outcomes:
-                if cascade and isinstance(outcome, _Detected):
-                    found = cascade.gather(outcome.found, outcome.crops)
-                    outcome = finish(outcome.started, found, outcome.has_overflowed)
-                _record(outcome, writers, statistics, metrics)
+            for future in futures:
+                _record(future, writers, statistics, metrics)
                 if progress:
                     progress("Running", statistics.frames + statistics.skipped, source.total)
         except KeyboardInterrupt:
@@ -258,13 +237,15 @@ def run(
 
 
 def _record(
-    outcome: _Finished | UnreadableImage,
+    future: Future[_Finished],
     writers: Sequence[Writer],
     statistics: Statistics,
     metrics: Metrics | None,
 ) -> None:
-    if isinstance(outcome, UnreadableImage):
-        _log.warning("%s It is skipped.", outcome.message)
+    try:
+        outcome = future.result()
+    except UnreadableImage as error:
+        _log.warning("%s It is skipped.", error.message)
         statistics.skipped += 1
         return
     for writer, prepared in zip(writers, outcome.prepared):
@@ -272,7 +253,7 @@ def _record(
     statistics.add_frame(outcome.latency)
     if metrics:
         metrics.add_frame(outcome.source, outcome.latency)
-    statistics.overflowed += outcome.has_overflowed
+    statistics.overflowed += outcome.has_lost_candidates
     if isinstance(outcome.result, Detections):
         statistics.detections = (statistics.detections or 0) + len(outcome.result)
 

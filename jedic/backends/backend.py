@@ -63,6 +63,7 @@ class Backend(Loader):
     """Builds and loads the plans of a bundle's GPU and DLA stages."""
 
     on_host = False  # it loads HostPrograms, whose tensors keep the types of the float graph
+    legalizes = False  # its graphs are respelt as TensorRT's parser and builder want them
 
     @abstractmethod
     def build(self, job: Job) -> Built: ...

@@ -30,10 +30,12 @@ Size = Annotated[int, msgspec.Meta(ge=0)]
 Workers = Annotated[int, msgspec.Meta(ge=1, le=limits.WORKERS)]
 
 
-class TensorSpec(msgspec.Struct, frozen=True):
+class TensorSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
     dtype: ElementType
     shape: Optional[Tuple[Optional[Size], ...]]  # None wherever the data decides
+    batch_axis: Optional[Size] = 0  # of the model's inputs and outputs; see `axis_of`
+    merged: Tuple[Size, Size] = (1, 1)  # that axis is so many x the batch x so many
 
     def __post_init__(self) -> None:
         if math.prod(self.static_shape or ()) > limits.TENSOR_ELEMENTS:
@@ -44,6 +46,12 @@ class TensorSpec(msgspec.Struct, frozen=True):
         if self.shape is None or None in self.shape:
             return None
         return tuple(size for size in self.shape if size is not None)
+
+    def axis_of(self, batch: int) -> Optional[int]:
+        """Return the axis that holds the frames. A tensor without it is the whole batch's."""
+        axis, shape, (outer, inner) = self.batch_axis, self.shape or (), self.merged
+        is_there = axis is not None and axis < len(shape) and shape[axis] == outer * batch * inner
+        return axis if is_there else None
 
     @property
     def nbytes(self) -> int:
@@ -101,6 +109,8 @@ class Manifest(msgspec.Struct, kw_only=True):
     post_workers: Optional[Workers] = None
     inputs: List[TensorSpec]
     outputs: List[TensorSpec]
+    # With --frame-size, the one tensor that the resizing gives. Other pictures may enter there.
+    resized: List[TensorSpec] = []
     stages: Annotated[List[Stage], msgspec.Meta(min_length=1, max_length=limits.STAGES)]
     # The type in which a tensor travels between GPU and DLA stages, where it is not its own.
     boundaries: Dict[str, Literal["float16", "int8"]] = {}
@@ -130,6 +140,20 @@ class Manifest(msgspec.Struct, kw_only=True):
     @property
     def application_name(self) -> str:
         return str((self.metadata.get("application") or {}).get("name", "tensors"))
+
+    @property
+    def picture_input(self) -> TensorSpec:
+        """The tensor that holds pictures at the network's own size."""
+        return (self.resized or self.inputs)[0]
+
+    def first_reader(self, tensor: TensorSpec) -> int:
+        """Return the first stage that reads a tensor, or 0."""
+        reads = ([each.name for each in stage.inputs] for stage in self.stages)
+        return next((index for index, names in enumerate(reads) if tensor.name in names), 0)
+
+    def entries(self, *, resized: bool) -> List[TensorSpec]:
+        """Return the tensors to fill: the inputs, or with `resized`, that in the first's place."""
+        return [self.picture_input, *self.inputs[1:]] if resized else self.inputs
 
     def named_files(self) -> List[str]:
         """Return the files that the stages and the self-test refer to."""

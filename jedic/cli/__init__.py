@@ -5,11 +5,12 @@ Their annotations are never postponed, as on Python 3.8 Typer finds no options i
 
 import errno
 import os
+import re
 import signal
 import sys
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
-from typing import Iterator, Optional, Sequence
+from typing import Iterator, List, Optional, Sequence
 
 import typer
 from typing_extensions import Annotated
@@ -69,12 +70,22 @@ def main(arguments: Optional[Sequence[str]] = None) -> None:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     try:
         with output.showing_log(), _stopping_cleanly():
-            app(arguments, prog_name="jedic")
+            app(_with_optional_values(arguments), prog_name="jedic")
     except Exception as error:
         if "--traceback" in arguments:
             raise
         output.error(_explain(error))
         sys.exit(2 if isinstance(error, InputError) else 1)
+
+
+def _with_optional_values(arguments: Sequence[str]) -> List[str]:
+    """Typer has no option whose value may be left out, so such a --tile gets an empty one."""
+    return [
+        "--tile="
+        if word == "--tile" and not re.fullmatch(r"[0-9]+([xX\u00d7][0-9]*)?", after)
+        else word
+        for word, after in zip(arguments, [*arguments[1:], ""])
+    ]
 
 
 @contextmanager

@@ -77,6 +77,12 @@ def command(
     then_classes: Annotated[
         Optional[str], Option(metavar="A,B", help="With --then: only these classes.")
     ] = None,
+    tile: Annotated[
+        Optional[str],
+        Option(
+            metavar="[WxH]", help="Detect in overlapping tiles too. [default: the model's size]"
+        ),
+    ] = None,
     metrics: Annotated[
         Optional[str],
         Option(metavar="[HOST:]PORT", help="Serve Prometheus metrics, by default on loopback."),
@@ -142,6 +148,7 @@ def command(
                 then=then,
                 then_classes=then_classes,
                 metrics=metrics,
+                tile=tile is not None and (tile or True),
             )
         _print(statistics.lines())
     raise typer.Exit(statistics.status)

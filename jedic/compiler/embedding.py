@@ -17,8 +17,8 @@ from jedic.ir.evaluate import exactness
 from jedic.ir.observing import evaluate
 from jedic.ir.probes import fragile_tensors
 from jedic.passes.embed.checking import head_error, network_input, tail_error
-from jedic.passes.embed.driver import embed_stages
-from jedic.passes.outline import sample_frame, tensor_spec
+from jedic.passes.embed.driver import embed_stages, separate_resizing
+from jedic.passes.outline import edges_of, embedding_of, sample_frame
 from jedic.runtime.batches import rows
 
 _GREY_LEVELS = 1.5  # OpenCV rounds its resize to bytes, and darknet's to a 32nd of a pixel
@@ -28,8 +28,13 @@ _TIES = 2e-3  # of a class map's pixels
 @built_in(Extent.STAGES)
 def embed(c: Compilation) -> None:
     """For --embed, put the pre- and post-processing around the network."""
-    if not c.recipe.embed or c.is_embedded:
-        return
+    if c.recipe.embed and not c.is_embedded:
+        _add_ends(c)
+    if embedding_of(c.graph) is not None:  # perhaps by convert --embed
+        c.assignments = separate_resizing(c.graph, c.placed())
+
+
+def _add_ends(c: Compilation) -> None:
     stages, (outline, app) = c.placed(), c.outline
     c.keep_baseline()
     compare_graph(c)
@@ -39,7 +44,7 @@ def embed(c: Compilation) -> None:
         return
 
     # The stages will be held to the bare network, with the NumPy code on either side of it.
-    inputs, outputs = ([*map(tensor_spec, edge)] for edge in (c.graph.inputs, c.graph.outputs))
+    inputs, outputs = edges_of(c.graph)
     embedded = open_application(c.graph.metadata["application"], inputs, outputs, app=c.recipe.app)
     manifest = msgspec.structs.replace(outline, inputs=inputs, outputs=outputs)
     sample, entry = sample_frame(c.graph, manifest, embedded), network.inputs[0].name

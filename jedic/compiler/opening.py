@@ -22,6 +22,7 @@ from jedic.mapping import Split, kind_of
 from jedic.models import lacks_weights, load_model
 from jedic.models.input_shapes import fix_inputs, parse_shapes
 from jedic.options import AUTO, Options
+from jedic.passes.embed.driver import keep_inner_tensors
 from jedic.passes.int8.samples import Workbench
 from jedic.passes.outline import batch_size
 from jedic.progress import Step, no_progress
@@ -69,6 +70,7 @@ def open_compilation(
         with options.locating("classes", "batch", "input_shape", if_named=True):
             loading = replace(options, batch=recipe.batch)
             graph = source_graph(model, loading, shapes_only=shapes_only)
+        keep_inner_tensors(graph)
         c = Compilation(graph, target, options, recipe, passes, bench, draft)
         del graph  # or it would outlive the passes that replace it
         yield c

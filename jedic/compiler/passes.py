@@ -19,7 +19,7 @@ from jedic.compiler.stages import describe_stages, write_stage
 from jedic.compiler.verification import run_source, verify
 from jedic.passes.cpu import optimize_for_cpu
 from jedic.passes.int8.cache import write_table
-from jedic.passes.outline import tensor_spec
+from jedic.passes.outline import edges_of, embedding_of, tensor_spec
 from jedic.passes.partition.stages import boundary_types, split_stages
 from jedic.progress import Step
 from jedic.search.estimate import on_the_gpu, record_estimates
@@ -40,8 +40,17 @@ def describe(c: Compilation) -> None:
     """Make the manifest, with the types between stages and the estimates."""
     stages, recipe, baseline, report = c.needs(c.stages, "split"), c.recipe, c.baseline, c.report
     c.precedes(c.is_written, "write")
-    inputs, outputs = ([*map(tensor_spec, edge)] for edge in (c.graph.inputs, c.graph.outputs))
-    edges, metadata = [t.name for t in (*inputs, *outputs)], c.outline.manifest.metadata
+    (inputs, outputs), embedding = edges_of(c.graph), embedding_of(c.graph)
+    known = {
+        (tensor.name, tensor.shape, tensor.dtype): tensor for tensor in c.outline.manifest.outputs
+    }
+    outputs = [known.get((t.name, t.shape, t.dtype), t) for t in outputs]  # with their batch axes
+    resized = [t for t in c.graph.outputs if embedding and t.name == embedding.resized]
+    # A spare output that the DLA hands to the tail keeps the narrow type of a boundary.
+    crossing = {tensor.name for stage in stages for tensor in stage.graph.inputs}
+    edges = [t.name for t in (*inputs, *outputs)]
+    edges += [t.name for t in c.graph.outputs if t.name not in crossing]
+    metadata = c.outline.manifest.metadata
     task = (c.graph.metadata if c.is_embedded else metadata)["application"]
     c.manifest = manifest = msgspec.structs.replace(
         c.outline.manifest,
@@ -51,6 +60,7 @@ def describe(c: Compilation) -> None:
         buffers=recipe.buffers,
         inputs=inputs,
         outputs=outputs,
+        resized=[*map(tensor_spec, resized)],
         stages=describe_stages(stages, [x.layer for x in c.mapping.cuts if x.layer is not None]),
         boundaries=boundary_types(stages, edges, all_have_ranges=c.table is None),
         metadata={**metadata, "application": task},

@@ -21,7 +21,7 @@ from jedic.apps.tasks.classify import Classify
 from jedic.apps.tasks.registry import BUILT_IN, open_application
 from jedic.apps.tasks.table import TableDetector
 from jedic.bundle.draft import Draft
-from jedic.bundle.manifest import Stage, TensorSpec
+from jedic.bundle.manifest import Manifest, Stage, TensorSpec
 from jedic.bundle.reader import Bundle, open_whole
 from jedic.compiler.stages import describe_stages
 from jedic.errors import InputError
@@ -62,6 +62,7 @@ def export_deepstream(
     """
     output = Path(output)
     with open_whole(path) as bundle:
+        _leave_out_resizing(bundle.manifest)
         app, is_split = _application(bundle), len(bundle.manifest.stages) > 1
         with exporting(output) as new:
             if is_split:
@@ -78,6 +79,15 @@ def export_deepstream(
     for difference in nvinfer.differences(app, bundle.manifest):
         _log.warning("%s", difference)
     return output / _CONFIGS[is_split]
+
+
+def _leave_out_resizing(manifest: Manifest) -> None:
+    """DeepStream scales frames of any size itself, so it enters after what --frame-size adds."""
+    if manifest.resized:
+        task = manifest.metadata["application"]
+        task["embedding"].update(frame_size=None, resized=None)
+        del manifest.stages[: manifest.first_reader(manifest.picture_input)]
+        manifest.inputs, manifest.resized = manifest.entries(resized=True), []
 
 
 def _application(bundle: Bundle) -> Application:

@@ -109,6 +109,9 @@ def _stage_config(model: _Model) -> Message:
 def _ensemble(name: str, manifest: Manifest, models: list[_Model]) -> Message:
     dtypes: dict[str, str] = {}
     steps = []
+    wanted = {
+        t.name for tensors in (manifest.outputs, *(m.stage.inputs for m in models)) for t in tensors
+    }
     for model in models:
         for tensor in (*model.stage.inputs, *model.stage.outputs):
             first = dtypes.setdefault(tensor.name, own := model.dtype(tensor))
@@ -122,7 +125,11 @@ def _ensemble(name: str, manifest: Manifest, models: list[_Model]) -> Message:
                 "model_name": model.name,
                 "model_version": -1,
                 "input_map": [{"key": t.name, "value": t.name} for t in model.stage.inputs],
-                "output_map": [{"key": t.name, "value": t.name} for t in model.stage.outputs],
+                "output_map": [
+                    {"key": t.name, "value": t.name}
+                    for t in model.stage.outputs
+                    if t.name in wanted
+                ],
             }
         )
     return {

@@ -20,6 +20,8 @@ from jedic.models.rebatch import rebatch
 ShapeOption = Union[str, Sequence[int], Sequence[str], Mapping[str, Any], None]
 Shapes = Dict[Optional[str], Tuple[int, ...]]  # by input; None stands for the only one
 
+BATCH_AXES = "batch_axes"  # in a graph's metadata: the inputs whose batch axis is not the first
+
 _log = logging.getLogger(__name__)
 
 
@@ -71,13 +73,19 @@ def fix_inputs(graph: Graph, shapes: Shapes, batch: int | None) -> tuple[int, in
     for tensor in graph.inputs:
         named = zip(tensor.shape or (), given.get(tensor.name, ()))
         symbols.update({old: new for old, new in named if isinstance(old, str)})
-    wanted = [_static_shape(t, given.get(t.name), batch, symbols) for t in graph.inputs]
+    axes = {**graph.metadata.get(BATCH_AXES, {}), **_named_batch_axes(graph.inputs)}
+    if axes:
+        graph.metadata[BATCH_AXES] = axes
+    wanted = [
+        _static_shape(t, given.get(t.name), batch, axes.get(t.name, 0), symbols)
+        for t in graph.inputs
+    ]
 
     # A model exported for one batch size has that size written into its constants.
     batches = {
         (tensor.shape[0], shape[0])
         for tensor, shape in zip(graph.inputs, wanted)
-        if len(shape) > 1 and tensor.shape and is_fixed(tensor.shape[0])
+        if len(shape) > 1 and tensor.shape and is_fixed(tensor.shape[0]) and tensor.name not in axes
     }
     old, new = next(iter(batches)) if len(batches) == 1 else (1, 1)
     resized = False
@@ -91,6 +99,17 @@ def fix_inputs(graph: Graph, shapes: Shapes, batch: int | None) -> tuple[int, in
         return None
     rebatch(graph, old, new)
     return old, new
+
+
+def _named_batch_axes(inputs: Sequence[gs.Variable]) -> dict[str, int]:
+    """Return those that are not first: named for the batch, or as an image's first axis is."""
+    of_images = {tensor.shape[0] for tensor in inputs if len(tensor.shape or ()) == 4}
+
+    def is_batch(size: object) -> bool:
+        return isinstance(size, str) and ("batch" in size.lower() or size in of_images)
+
+    found = {t.name: [*map(is_batch, t.shape or ())] for t in inputs}
+    return {name: axes.index(True) for name, axes in found.items() if any(axes) and not axes[0]}
 
 
 def _by_name(shapes: Shapes, inputs: Sequence[str]) -> dict[str, tuple[int, ...]]:
@@ -110,7 +129,11 @@ def _by_name(shapes: Shapes, inputs: Sequence[str]) -> dict[str, tuple[int, ...]
 
 
 def _static_shape(
-    tensor: gs.Variable, given: Sequence[int] | None, batch: int | None, symbols: dict[str, int]
+    tensor: gs.Variable,
+    given: Sequence[int] | None,
+    batch: int | None,
+    axis: int,
+    symbols: dict[str, int],
 ) -> list[int]:
     declared = None if tensor.shape is None else list(tensor.shape)
     if tensor.type != "tensor_type":
@@ -122,14 +145,19 @@ def _static_shape(
                 f"{shape_text(given)}.",
                 f"Give {len(declared)} sizes.",
             )
-        if batch is not None and given[0] != batch and given[0] != 1:
+        if batch is not None and given[axis] not in (1, batch):
             raise InputError(
                 f"--batch {batch} contradicts --input-shape {shape_text(given)}.", "Give only one."
             )
     shape = list(given) if given else [symbols.get(size, size) for size in declared or ()]
+    if axis and batch is not None and is_fixed((declared or shape)[axis]) and batch != shape[axis]:
+        raise InputError(
+            f"input {tensor.name!r} holds {shape[axis]} frames along axis {axis}, which is fixed.",
+            "Leave out --batch, or start from the model with its dynamic axis.",
+        )
     if batch is not None and shape and (len(shape) > 1 or not is_fixed(shape[0])):
-        shape[0] = batch
-    if (declared is None and not given) or not all(map(is_fixed, shape[1:])):
+        shape[axis] = batch
+    if (declared is None and not given) or not all(map(is_fixed, shape[:axis] + shape[axis + 1 :])):
         example = [size if is_fixed(size) else 416 for size in shape[1:]] or [3, 416, 416]
         raise InputError(
             f"input {tensor.name!r} has dynamic axes ({shape_text(declared)}), and plans need "
@@ -137,9 +165,9 @@ def _static_shape(
             "Pin them, for example: --input-shape "
             + shlex.quote(f"{tensor.name}:{shape_text([1, *example])}"),
         )
-    if shape and not is_fixed(shape[0]):
+    if shape and not is_fixed(shape[axis]):
         _log.info("input %r has a dynamic batch; using 1 (change it with --batch).", tensor.name)
-        shape[0] = 1
+        shape[axis] = 1
     _check_size(shape)
     symbols.update({old: new for old, new in zip(declared or (), shape) if isinstance(old, str)})
     return shape

@@ -1,4 +1,4 @@
-"""Put a stage's precision into the form that the TensorRT at hand understands.
+"""Put a stage's precision into the form that the back end at hand understands.
 
 A bundle keeps float graphs and ranges, because that form is only known on the board.
 """
@@ -22,7 +22,13 @@ class Lowered(NamedTuple):
 
 
 def lower(
-    graph: Graph, precision: str, *, strongly_typed: bool, dla: bool, io_types: Mapping[str, str]
+    graph: Graph,
+    precision: str,
+    *,
+    strongly_typed: bool,
+    dla: bool,
+    io_types: Mapping[str, str],
+    for_tensorrt: bool = True,
 ) -> Lowered:
     """Return a lowered copy. `io_types` has the inputs and outputs that are "float16" or "int8".
 
@@ -30,7 +36,8 @@ def lower(
     states its INT8 edges itself: TensorRT does not take ranges beside Q/DQ.
     """
     graph = graph.copy()
-    legalize(graph, dla=dla)
+    if for_tensorrt:
+        legalize(graph, dla=dla)
     edges = {kind: {n for n, t in io_types.items() if t == kind} for kind in ("float16", "int8")}
     pins = {node.name: node.attrs.get(PRECISION, precision) for node in graph.nodes}
     implicit = precision == "int8" and dla and not strongly_typed

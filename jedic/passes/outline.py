@@ -8,9 +8,11 @@ from typing import Any, Mapping, NamedTuple, Sequence
 import msgspec
 import numpy as np
 import onnx_graphsurgeon as gs
+from msgspec.structs import replace
 
 from jedic.apps import Application, Image
-from jedic.apps.tasks.registry import configure, open_application
+from jedic.apps.tasks.embedding import Embedding
+from jedic.apps.tasks.registry import configure, open_application, read_task
 from jedic.arrays import Array
 from jedic.bundle.manifest import Manifest, TensorSpec
 from jedic.errors import InputError, JedicError
@@ -18,6 +20,8 @@ from jedic.files import StrPath
 from jedic.ir import Graph
 from jedic.ir.evaluate import open_session
 from jedic.ir.samples import sample_inputs
+from jedic.models.input_shapes import BATCH_AXES
+from jedic.passes.batch_axes import with_batch_axes
 from jedic.passes.traits import read_traits
 from jedic.runtime.batches import rows
 
@@ -34,7 +38,8 @@ def outline(
     app_options: Mapping[str, Any] | None = None,
     names: StrPath | Sequence[str] | None = None,
 ) -> Outline:
-    inputs, outputs = ([*map(tensor_spec, edge)] for edge in (graph.inputs, graph.outputs))
+    (inputs, outputs), batch = edges_of(graph), batch_size(graph, batch)
+    outputs = with_batch_axes(graph, inputs, outputs, batch)
     task = configure(
         inputs,
         outputs,
@@ -49,7 +54,7 @@ def outline(
     manifest = Manifest(
         model=graph.name,
         target="",
-        batch=batch_size(graph, batch),
+        batch=batch,
         inputs=inputs,
         outputs=outputs,
         stages=[],
@@ -65,6 +70,19 @@ def _probe(graph: Graph) -> dict[str, Array]:
         return session.run(sample_inputs(graph.inputs))
     except JedicError:
         return {}
+
+
+def edges_of(graph: Graph) -> tuple[list[TensorSpec], list[TensorSpec]]:
+    """Return the inputs and outputs that a bundle of the graph shows."""
+    axes, embedding = graph.metadata.get(BATCH_AXES, {}), embedding_of(graph)
+    inputs = [replace(tensor_spec(t), batch_axis=axes.get(t.name, 0)) for t in graph.inputs]
+    inner = embedding.inner_tensors if embedding else ()
+    return inputs, [tensor_spec(tensor) for tensor in graph.outputs if tensor.name not in inner]
+
+
+def embedding_of(graph: Graph) -> Embedding | None:
+    task = graph.metadata.get("application")
+    return read_task(task).embedding if task else None
 
 
 def tensor_spec(tensor: gs.Tensor) -> TensorSpec:
@@ -85,6 +103,9 @@ def batch_size(graph: Graph, given: int | None) -> int:
     """Return the first dimension, if the user, an image or the outputs show it to be a batch."""
     if given is not None:
         return int(given)
+    for name, axis in graph.metadata.get(BATCH_AXES, {}).items():
+        if any(tensor.name == name for tensor in graph.inputs):
+            return int(graph.tensor(name).shape[axis])
     shapes = [tensor.shape for tensor in graph.inputs if len(tensor.shape) >= 2]
     if not any(len(shape) >= 4 for shape in shapes):
         shapes += [t.shape for t in graph.outputs if t.shape and t.shape[0] is not None and shapes]

@@ -1,12 +1,12 @@
 """Move the caller's arrays into a slot and results out of it, for whole and partial batches.
 
-A tensor holds one row for each frame if its first dimension is the batch size. Any other belongs
-to the batch as a whole, and is never sliced.
+The manifest says where each tensor holds its frames. One that holds none belongs to the batch as a
+whole, and is never sliced.
 """
 
 from __future__ import annotations
 
-from typing import Any, Dict, Mapping, Sequence, Union
+from typing import TYPE_CHECKING, Any, Dict, Mapping, Sequence, Union
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from jedic.arrays import Array
 from jedic.bundle.manifest import Manifest
 from jedic.errors import InputError, first_line, listed, suggest
 from jedic.runtime.driver import Slot
+
+if TYPE_CHECKING:
+    from jedic.runtime.cuda.regions import RegionTable
 
 Frame = Union[Mapping[str, Any], Array]  # a bare array stands for a model's only input
 
@@ -25,9 +28,10 @@ class Row(Dict[str, Array]):
     """
 
     index: int
+    regions: RegionTable | None = None  # among inputs: a kernel fills the picture's tensor from it
 
 
-def write_frame(frame: Frame, slot: Slot, batch: int) -> int:
+def write_frame(frame: Frame, slot: Slot, manifest: Manifest) -> int:
     """Check a frame and copy it in. Return how many rows of the batch it fills."""
     inputs = slot.inputs()
     if not isinstance(frame, (dict, Mapping)):
@@ -40,15 +44,14 @@ def write_frame(frame: Frame, slot: Slot, batch: int) -> int:
             "Pass a dict with one array for each input.",
         )
     counts = set()
-    for name, buffer in inputs.items():
-        shape = _write(name, frame[name], buffer, slot, batch)
-        if buffer.shape[:1] == (batch,):
-            counts.add(shape[0])
+    for tensor in manifest.inputs:
+        name, axis = tensor.name, tensor.axis_of(manifest.batch)
+        shape = _write(name, frame[name], inputs[name], slot, axis)
+        if axis is not None:
+            counts.add(shape[axis])
     if len(counts) > 1:
-        raise InputError(
-            "the inputs hold different numbers of frames.", "Give each the same first dimension."
-        )
-    return counts.pop() if counts else batch
+        raise InputError("the inputs hold different numbers of frames.", "Give each as many.")
+    return counts.pop() if counts else manifest.batch
 
 
 def snapshot(frame: Frame) -> Frame:
@@ -58,30 +61,40 @@ def snapshot(frame: Frame) -> Frame:
     return frame.copy() if isinstance(frame, np.ndarray) else frame
 
 
-def pad_batch(inputs: Mapping[str, Array], count: int, batch: int) -> None:
+def pad_batch(manifest: Manifest, inputs: Mapping[str, Array], count: int) -> None:
     """Repeat the first frame in the unused rows, so that nothing of an earlier batch is left."""
-    if count < batch:
-        for buffer in inputs.values():
-            if buffer.shape[:1] == (batch,):
-                buffer[count:] = buffer[0]
+    if count < manifest.batch:
+        first, unused = rows(manifest, inputs, 0, 1), rows(manifest, inputs, count, manifest.batch)
+        for name, array in unused.items():
+            if array is not inputs[name]:
+                array[...] = first[name]
 
 
 def rows(manifest: Manifest, arrays: Mapping[str, Array], start: int, stop: int) -> Row:
-    """Return views of the frames from `start` up to `stop`."""
-    row = Row(arrays)
+    """Return the frames from `start` up to `stop`: as views, unless they are interleaved."""
+    row, batch = Row(arrays), manifest.batch
     row.index = start
-    if stop - start < manifest.batch:
-        for tensor in (*manifest.inputs, *manifest.outputs):
-            if tensor.name in arrays and tensor.shape and tensor.shape[0] == manifest.batch:
-                row[tensor.name] = arrays[tensor.name][start:stop]
+    if stop - start < batch:
+        for tensor in (*manifest.inputs, *manifest.outputs, *manifest.resized):
+            if tensor.name in row and (axis := tensor.axis_of(batch)) is not None:
+                row[tensor.name] = _frames(arrays[tensor.name], axis, tensor.merged, start, stop)
     return row
 
 
-def _write(name: str, value: Any, buffer: Array, slot: Slot, batch: int) -> Sequence[int]:
+def _frames(array: Array, axis: int, merged: tuple[int, int], start: int, stop: int) -> Array:
+    outer, inner = merged
+    if outer == 1:
+        taken = slice(start * inner, stop * inner)
+        return array[(*[slice(None)] * axis, taken) if axis else taken]
+    places = np.arange(array.shape[axis]).reshape(outer, -1, inner)
+    return array.take(places[:, start:stop].ravel(), axis)
+
+
+def _write(name: str, value: Any, buffer: Array, slot: Slot, axis: int | None) -> Sequence[int]:
     interface = getattr(value, "__cuda_array_interface__", None)
     if interface is not None:
         shape = tuple(interface["shape"])
-        _check(name, shape, np.dtype(interface["typestr"]), buffer, batch)
+        _check(name, shape, np.dtype(interface["typestr"]), buffer, 0 if axis == 0 else None)
         slot.copy_from_device(name, interface)
         return shape
     try:
@@ -90,23 +103,24 @@ def _write(name: str, value: Any, buffer: Array, slot: Slot, batch: int) -> Sequ
         raise InputError(
             f"input {name!r} is not an array: {first_line(error)}", "Pass a NumPy array."
         ) from None
-    if array.shape == buffer.shape and array.dtype == buffer.dtype:
-        buffer[...] = array
-        return array.shape
-    _check(name, array.shape, array.dtype, buffer, batch)
-    if array.shape == buffer.shape:
+    if array.shape != buffer.shape or array.dtype != buffer.dtype:
+        _check(name, array.shape, array.dtype, buffer, axis)
+    if axis is None or array.shape == buffer.shape:
         buffer[...] = array
     else:
-        buffer[: len(array)] = array
-        pad_batch({name: buffer}, len(array), batch)
+        given, frames = array.swapaxes(0, axis), buffer.swapaxes(0, axis)
+        frames[: len(given)], frames[len(given) :] = given, given[0]
     return array.shape
 
 
 def _check(
-    name: str, shape: tuple[int, ...], dtype: np.dtype[Any], buffer: Array, batch: int
+    name: str, shape: tuple[int, ...], dtype: np.dtype[Any], buffer: Array, axis: int | None
 ) -> None:
-    partial = buffer.shape[:1] == (batch,) and len(shape) > 0 and 0 < shape[0] < batch
-    if shape != ((shape[0], *buffer.shape[1:]) if partial else buffer.shape):
+    """Along `axis`, it may have fewer frames."""
+    wanted = list(buffer.shape)
+    if axis is not None and len(shape) > axis and 0 < shape[axis] < wanted[axis]:
+        wanted[axis] = shape[axis]
+    if list(shape) != wanted:
         raise InputError(
             f"input {name!r} has shape {shape}, but the bundle takes {buffer.shape}.",
             "Reshape it, or compile for that shape with --input-shape or --batch.",

@@ -1,11 +1,19 @@
-"""The few verbs that the scheduler needs from a machine. They mean what they mean in CUDA."""
+"""What the front end needs from a machine: slots of buffers, and streams to run stages."""
 
 from __future__ import annotations
 
-from typing import Any, Mapping, NamedTuple, Protocol, Sequence
+import threading
+from time import perf_counter, sleep
+from typing import TYPE_CHECKING, Any, Mapping, NamedTuple, Protocol, Sequence
 
 from jedic.arrays import Array
-from jedic.errors import JedicError
+from jedic.bundle.manifest import Stage
+from jedic.errors import JedicError, first_line
+from jedic.runtime.programs import HostProgram
+from jedic.runtime.timeline import with_nvtx_range
+
+if TYPE_CHECKING:
+    from jedic.runtime.cuda.regions import RegionKernel, RegionTable
 
 
 class Stalled(JedicError):
@@ -19,11 +27,20 @@ class Stalled(JedicError):
 class Slot(Protocol):
     """Every buffer that one batch needs on its way through the stages."""
 
-    def inputs(self) -> dict[str, Array]:
-        """Start a batch: return host arrays for the model's inputs, to be filled."""
+    @property
+    def regions(self) -> RegionTable | None:
+        """The table from which a kernel fills the picture's tensor, if there is one."""
+
+    def inputs(self, *, resized: bool = False) -> dict[str, Array]:
+        """Start a batch: return host arrays for the model's inputs, to be filled.
+
+        With `resized`, the manifest's tensor of that name takes the first input's place.
+        """
 
     def copy_from_device(self, name: str, interface: Mapping[str, Any]) -> None:
         """Fill an input from a `__cuda_array_interface__`, in place of its host array."""
+
+    def run_on_host(self, stage: Stage, program: HostProgram) -> None: ...
 
     def outputs(self) -> dict[str, Array]:
         """Return the model's outputs, in order. They are valid until the slot is used again."""
@@ -32,42 +49,72 @@ class Slot(Protocol):
         """Return any stage's output in a finished batch, as the stage graphs type and order it."""
 
 
-class Launch(NamedTuple):
-    """Where and when a stage ran."""
+class Fence(Protocol):
+    """A stage's work on one batch, which may still be running on a device."""
 
-    device: str
-    stream: int
+    def has_passed(self) -> bool: ...
+
+    def wait(self) -> None:
+        """Sleep until it has, however long that takes."""
+
+    def times(self) -> tuple[float, float]:
+        """Return when it began and ended. The driver must be a timed one."""
+
+
+class Stream:
+    """One stage on one device, with its own execution context. It takes a batch at a time."""
+
+    def __init__(self, stage: int, device: str, number: int) -> None:
+        self.stage, self.device, self.number = stage, device, number
+        self.name = f"stage {stage} on {device}"
+        self._lock = threading.Lock()
+        self._marked_issue = with_nvtx_range(self.name, self._issue)
+
+    def launch(self, slot: Slot, after: Fence | None = None) -> Fence:
+        """Run the stage once `after` has passed. On a device, that only queues it."""
+        try:
+            with self._lock:
+                return self._marked_issue(slot, after)
+        except KeyboardInterrupt:
+            raise
+        except BaseException as cause:
+            hints = cause.hints if isinstance(cause, JedicError) else ()
+            raise JedicError(f"{self.name} failed: {first_line(cause)}", *hints) from cause
+
+    def _issue(self, slot: Any, after: Any) -> Fence:
+        raise NotImplementedError
+
+
+class HostStream(Stream):
+    """Computes its stage on the thread that launches it."""
+
+    def __init__(self, index: int, device: str, number: int, stage: Stage, program: HostProgram):
+        super().__init__(index, device, number)
+        self._work = stage, program
+
+    def launch(self, slot: Slot, after: Fence | None = None) -> Fence:
+        if after is not None:
+            after.wait()  # outside the lock, so that a batch that is ready may go first
+        return super().launch(slot)
+
+    def _issue(self, slot: Slot, after: None) -> Fence:
+        start = perf_counter()
+        slot.run_on_host(*self._work)
+        return _Done(start, perf_counter())
+
+
+class _Done(NamedTuple):
     start: float
     end: float
 
+    def has_passed(self) -> bool:
+        return True
 
-class Event(Protocol):
-    def synchronize(self, timeout: float) -> bool:
-        """Block until the recorded work is done, or return False after `timeout` seconds.
+    def wait(self) -> None:
+        """The host has done the work itself."""
 
-        Raises the error of that work, or of work that it waited for.
-        """
-
-    def launch(self) -> Launch:
-        """Describe the finished launch just before the record. The driver must be a timed one."""
-
-
-class Stream(Protocol):
-    """An in-order queue with its own execution context for one stage on one device.
-
-    No call waits for the queued work.
-    """
-
-    device: str
-
-    def wait(self, event: Event) -> None:
-        """Hold later work until the event's latest record, as of this call, has passed."""
-
-    def launch(self, slot: Slot) -> None:
-        """Queue the stage on a slot's buffers."""
-
-    def record(self, event: Event) -> None:
-        """Make the event stand for all work queued so far."""
+    def times(self) -> tuple[float, float]:
+        return self
 
 
 class Driver(Protocol):
@@ -77,10 +124,20 @@ class Driver(Protocol):
     def streams(self) -> Sequence[Sequence[Stream]]:
         """Each stage's streams. Those of a duplicated stage alternate between its devices."""
 
+    def region_kernel(self) -> RegionKernel | None:
+        """Return what fills the slots' `regions`. Raise Unavailable if that should, and cannot."""
+
     def new_slot(self, timeout: float) -> Slot:
         """Allocate a slot. Getting the stages ready for it may take a run of each."""
 
-    def new_event(self) -> Event: ...
-
     def close(self) -> None:
         """Let started work end, however long that takes, then free everything."""
+
+
+def await_stage(fence: Fence, stage: int, timeout: float) -> None:
+    """Wait where no front end watches for a stall. CUDA's own waits have no timeout."""
+    deadline = perf_counter() + timeout
+    while not fence.has_passed():
+        if perf_counter() > deadline:
+            raise Stalled(stage, timeout)
+        sleep(0.0005)

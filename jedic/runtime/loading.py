@@ -6,6 +6,7 @@ import logging
 import shlex
 from collections import Counter
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Mapping, Sequence
 
 from jedic.board.cpu import available_cores
@@ -18,13 +19,17 @@ from jedic.mapping import kind_of
 from jedic.runtime import loadables
 from jedic.runtime.driver import Driver
 from jedic.runtime.host.crosscheck import cross_check
-from jedic.runtime.host.driver import ThreadDriver
+from jedic.runtime.host.driver import HostDriver
 from jedic.runtime.host.libraries import has_openvino
-from jedic.runtime.host.openvino import OpenVinoProgram
-from jedic.runtime.host.program import OnnxRuntimeProgram
 from jedic.runtime.plugins import backend_plugins, onnxruntime_plugins
-from jedic.runtime.programs import HostProgram, Loader, Program, StreamProgram
-from jedic.runtime.registry import OPENVINO, backend_name, cpu_backend, find_loader, known_backend
+from jedic.runtime.programs import CpuLoader, HostProgram, Loader, Program, StreamProgram
+from jedic.runtime.registry import (
+    CPU_BACKENDS,
+    backend_name,
+    cpu_backend,
+    find_loader,
+    known_backend,
+)
 
 _log = logging.getLogger(__name__)
 
@@ -111,9 +116,7 @@ class Loaded:
         folder = self._bundle.path
         try:
             if self._loader is None or device is None:
-                plugins, threads = onnxruntime_plugins(self._plugins), self._threads_per_session()
-                fast = self._try_openvino(index, stage, threads)
-                return fast or OnnxRuntimeProgram(folder, stage, threads, plugins)
+                return self._load_on_cpu(index, stage)
             plan = folder / stage.plans[kind_of(device)].file
             return self._loader.load(plan, stage, device, backend_plugins(self._plugins))
         except JedicError as error:
@@ -123,21 +126,28 @@ class Loaded:
                 message, *hints
             ) from None
 
-    def _try_openvino(self, index: int, stage: Stage, threads: int) -> Program | None:
-        """It is the default for the target `cpu`. It never stands in for a GPU or a DLA."""
-        asked = self._cpu_backend
-        usual = asked is None and self._bundle.manifest.target == "cpu" and has_openvino()
-        if not (usual or asked == OPENVINO) or (self._loader is None and plan_kinds(stage)):
-            return None
-        try:
-            program = OpenVinoProgram(self._bundle.path, stage, threads)
-            cross_check(program, self._bundle, stage)
-        except Unavailable as reason:
-            level = logging.WARNING if asked else logging.INFO
-            _log.log(level, "stage %d runs on ONNX Runtime: %s", index, reason)
-            return None
-        _log.debug("stage %d runs on OpenVINO.", index)
-        return program
+    def _load_on_cpu(self, index: int, stage: Stage) -> Program:
+        """ONNX Runtime is the reference. It stands in for devices, and takes what others cannot."""
+        best, reference = CPU_BACKENDS
+        asked, bundle = self._cpu_backend, self._bundle
+        is_usual = bundle.manifest.target == "cpu" and has_openvino()
+        name = asked or (best if is_usual else reference)
+        if name != reference and not (self._loader is None and plan_kinds(stage)):
+            try:
+                cross_check(program := self._load_file(name, stage), bundle, stage)
+            except Unavailable as reason:
+                level = logging.WARNING if asked else logging.INFO
+                _log.log(level, "stage %d runs on ONNX Runtime: %s", index, reason)
+            else:
+                _log.debug("stage %d runs on OpenVINO.", index)
+                return program
+        return self._load_file(reference, stage)
+
+    def _load_file(self, backend: str, stage: Stage) -> HostProgram:
+        loader, file = find_loader(backend), self._bundle.path / (stage.reference or stage.onnx)
+        assert isinstance(loader, CpuLoader)
+        loader.threads = self._threads_per_session()
+        return loader.load(file, stage, "cpu", [*map(Path, onnxruntime_plugins(self._plugins))])
 
     def _threads_per_session(self) -> int:
         """Each stream's own thread computes too; the pools share out the cores that are left."""
@@ -157,7 +167,7 @@ class Loaded:
                     "the outputs cannot stay on the GPU, since this pipeline runs on the CPU.",
                     "Leave out device_outputs.",
                 )
-            return ThreadDriver(manifest, stages)
+            return HostDriver(manifest, stages)
         from jedic.runtime.cuda.driver import CudaDriver
 
         return CudaDriver(manifest, stages, self._unload, timed, device_outputs)

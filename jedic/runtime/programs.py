@@ -77,3 +77,17 @@ class Loader(ABC):
     @abstractmethod
     def load(self, plan: Path, stage: Stage, device: str, plugins: Sequence[Path]) -> Program:
         """Load a plan. This is called once for each device of the stage."""
+
+
+class CpuLoader(Loader):
+    """Serves `cpu` stages. Their plan is the stage's ONNX file, so nothing is built."""
+
+    threads = 1  # for each stream
+
+    @abstractmethod
+    def load(
+        self, plan: Path, stage: Stage, device: str, plugins: Sequence[Path]
+    ) -> HostProgram: ...
+
+    def identity(self) -> dict[str, str]:
+        return {}

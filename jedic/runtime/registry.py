@@ -4,18 +4,32 @@ from __future__ import annotations
 
 import shlex
 from contextlib import suppress
-from typing import Mapping
+from typing import Mapping, NamedTuple
 
 from jedic.bundle.manifest import Manifest
 from jedic.errors import InputError, Unavailable, choose
 from jedic.extensions import import_class, installed
+from jedic.runtime.host.onnxruntime import OnnxRuntimeLoader
+from jedic.runtime.host.openvino import OpenVinoLoader
 from jedic.runtime.programs import Loader
 from jedic.runtime.tensorrt.engines import RtxLoader, TensorRTLoader
 
 GROUP = "jedic.backends"
-LOADERS: Mapping[str, type[Loader]] = {"tensorrt": TensorRTLoader, "tensorrt-rtx": RtxLoader}
-# These serve `cpu` stages, and have no plans. All others serve GPU and DLA stages.
-OPENVINO, ONNXRUNTIME = CPU_BACKENDS = ("openvino", "onnxruntime")
+
+
+class BuiltIn(NamedTuple):
+    loader: type[Loader]
+    # Named, since only a machine that builds imports it. One for `cpu` stages has no plans.
+    builder: str | None = None
+
+
+BACKENDS: Mapping[str, BuiltIn] = {  # for each kind of stage, the best first
+    "tensorrt": BuiltIn(TensorRTLoader, "jedic.backends.tensorrt.builder:TensorRT"),
+    "tensorrt-rtx": BuiltIn(RtxLoader, "jedic.backends.tensorrt.builder:TensorRTRtx"),
+    "openvino": BuiltIn(OpenVinoLoader),
+    "onnxruntime": BuiltIn(OnnxRuntimeLoader),
+}
+CPU_BACKENDS = [name for name, backend in BACKENDS.items() if backend.builder is None]
 
 
 def cpu_backend(*names: str | None) -> str | None:
@@ -36,27 +50,31 @@ def backend_name(manifest: Manifest, asked: str | None) -> str:
             )
         return manifest.backend
     if manifest.target.partition("@")[0] == "gpu":
-        for name in (*LOADERS, *installed_backends()):
+        for name in (x for x in (*BACKENDS, *installed_backends()) if x not in CPU_BACKENDS):
             with suppress(Unavailable):
                 find_loader(name).check(manifest)
                 return name
     return "tensorrt-rtx" if manifest.target == "rtx" else "tensorrt"
 
 
-def find_loader(name: str, built_in: Mapping[str, type[Loader]] = LOADERS) -> Loader:
+def find_loader(name: str, *, to_build: bool = False) -> Loader:
     """Return a built-in back end, an installed one, or the one at `module:Class`."""
-    if name not in built_in and ":" not in name:
-        name = known_backend(name)
-        name = name if name in built_in else installed_backends()[name]
-    kind: type[Loader] = built_in.get(name) or import_class(name, Loader, "back end")
+    name = known_backend(name)
+    if (own := BACKENDS.get(name)) is None:
+        path = name if ":" in name else installed_backends()[name]
+    elif to_build and own.builder is not None:
+        path = own.builder
+    else:
+        return own.loader()
+    kind: type[Loader] = import_class(path, Loader, "back end")
     return kind()
 
 
 def known_backend(name: str) -> str:
     """Return a back end's name as it is spelt, or refuse it. Nothing is imported."""
-    if ":" in name or name in (*LOADERS, *CPU_BACKENDS):
+    if ":" in name or name in BACKENDS:
         return name
-    return choose("back end", name, [*LOADERS, *CPU_BACKENDS, *installed_backends()])
+    return choose("back end", name, [*BACKENDS, *installed_backends()])
 
 
 def installed_backends() -> dict[str, str]:

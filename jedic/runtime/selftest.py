@@ -13,7 +13,7 @@ from jedic.bundle.manifest import Manifest, TensorSpec
 from jedic.bundle.reader import open_whole
 from jedic.errors import JedicError
 from jedic.files import StrPath
-from jedic.runtime.driver import Driver, Event, Stalled
+from jedic.runtime.driver import Driver, Slot, Stalled, Stream, await_stage
 from jedic.runtime.loading import Loaded
 from jedic.runtime.workers import Shutdown
 
@@ -90,7 +90,6 @@ def _run(
 ) -> tuple[list[StageCheck], list[str]]:
     # Two, to show that each gets its own addresses.
     slots = [driver.new_slot(_TIMEOUT) for _ in range(2)]
-    event = driver.new_event()
     worst: dict[tuple[int, str], StageCheck] = {}
     skipped: dict[str, None] = {}
     picked = manifest.self_test.selections if manifest.self_test else []
@@ -100,9 +99,7 @@ def _run(
         tolerance = 0.0
         for index, (stage, streams) in enumerate(zip(manifest.stages, driver.streams)):
             stream = streams[turn % len(streams)]
-            stream.launch(slot)
-            stream.record(event)
-            _finish(event, index, stream.device)
+            run_stage(stream, slot, _TIMEOUT)
             tolerance = max(tolerance, _tolerance(manifest, index, stream.device, is_reference))
             errors = {}
             for spec in stage.outputs:
@@ -118,17 +115,16 @@ def _run(
     return [worst[key] for key in sorted(worst)], list(skipped)
 
 
-def _finish(event: Event, stage: int, device: str) -> None:
+def run_stage(stream: Stream, slot: Slot, timeout: float) -> None:
     """One stage runs at a time, so even a fault that CUDA reports late has an owner."""
-    name = f"stage {stage} on {device}"
+    fence = stream.launch(slot)
     try:
-        finished = event.synchronize(_TIMEOUT)
+        await_stage(fence, stream.stage, timeout)
+    except Stalled:
+        raise
     except JedicError as error:
-        if error.message.startswith(name):
-            raise
-        raise JedicError(f"{name} failed: {error.message}", "Check it with: jedic doctor") from None
-    if not finished:
-        raise Stalled(stage, _TIMEOUT)
+        hint = "Check it with: jedic doctor"
+        raise JedicError(f"{stream.name} failed: {error.message}", hint) from None
 
 
 def _tolerance(manifest: Manifest, index: int, device: str, is_reference: bool) -> float:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import threading
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Callable
+
+_WATCHING_SECONDS = 0.2
 
 
 class Worker(threading.Thread):
@@ -14,32 +16,36 @@ class Worker(threading.Thread):
         super().__init__(target=work, name=f"jedic {name}", daemon=True)
 
 
-def on_own_thread() -> bool:
-    """Tell whether this thread is one of a pipeline's, which must not wait for the others."""
-    return threading.current_thread().name.startswith("jedic ")
+def on_worker() -> bool:
+    """Tell whether others may depend on this thread, which then must not wait for them to end."""
+    return isinstance(threading.current_thread(), Worker)
 
 
 class Shutdown:
-    """Clean-up that runs once, on a thread kept for it.
+    """Clean-up that runs once, on a thread kept for it. Until then, that thread keeps `watch`.
 
     The garbage collector can ask for it on any thread, under any lock, and a stalled device may
     never let it finish. So asking takes no lock, and the wait for it is bounded.
     """
 
-    def __init__(self, clean_up: Callable[[], None]) -> None:
+    def __init__(self, clean_up: Callable[[], None], watch: Callable[[], None] | None = None):
         self._asked: SimpleQueue[None] = SimpleQueue()
-        self._thread = threading.Thread(
-            target=self._run, args=[clean_up], name="jedic shutdown", daemon=True
-        )
+        self._thread = Worker("shutdown", lambda: self._run(clean_up, watch))
         self._thread.start()
 
-    def request(self, timeout: float) -> None:
-        """Start the clean-up, and wait up to `timeout` seconds unless it may need this thread."""
+    def request(self, timeout: float) -> bool:
+        """Start the clean-up, and wait up to `timeout` seconds. Tell whether to stop waiting."""
         self._asked.put(None)
-        asker = threading.current_thread()
-        if not isinstance(asker, Worker) and asker is not self._thread:
+        if not on_worker():
             self._thread.join(timeout)
+        return on_worker() or not self._thread.is_alive()
 
-    def _run(self, clean_up: Callable[[], None]) -> None:
-        self._asked.get()
+    def _run(self, clean_up: Callable[[], None], watch: Callable[[], None] | None) -> None:
+        while True:
+            try:
+                self._asked.get(timeout=watch and _WATCHING_SECONDS)
+                break
+            except Empty:
+                assert watch is not None
+                watch()
         clean_up()

@@ -1,5 +1,6 @@
 import asyncio
 import gc
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import cv2
@@ -7,8 +8,8 @@ import numpy as np
 import pytest
 
 import jedic
-from jedic.apps import Detections, run_bundle
-from jedic.apps.cascade import crop
+from jedic.apps import Detections, Image, run_bundle
+from jedic.apps.cascade import regions_of
 from tests.apps.test_run import Watcher, read, read_lines
 from tests.apps.watching import PATIENCE, level_meter
 
@@ -87,6 +88,7 @@ def test_map_gives_the_results_before_an_error(meter):
 
 
 def test_closing_or_dropping_finishes_what_was_submitted(meter):
+    before = set(threading.enumerate())
     with jedic.Predictor(meter, max_wait=PATIENCE) as predict:
         future = predict.submit(grey(7))
     assert level(future.result(0)) == 7
@@ -94,11 +96,11 @@ def test_closing_or_dropping_finishes_what_was_submitted(meter):
         predict(grey(7))
 
     predict = jedic.Predictor(meter)
-    server, future = predict._server, predict.submit(grey(8))
+    future = predict.submit(grey(8))
     del predict
     gc.collect()
-    server.join(PATIENCE)
-    assert (level(future.result(0)), server.is_alive()) == (8, False)
+    assert level(future.result(0)) == 8
+    assert set(threading.enumerate()) <= before
 
 
 def test_then_gives_the_results_of_the_second_bundle_on_the_same_crops(
@@ -142,6 +144,10 @@ def test_crops_of_several_frames_share_a_batch(detector, classifier, pictures):
 
     assert sum(span.step == "stage 0" for span in spans) == sum(map(len, results[:7]))
     assert results[-1][::-1].then == results[-1].then[::-1]
+
+
+def crop(pixels, found, index):
+    return Image.of(pixels).crop(regions_of(found, *pixels.shape[1::-1])[index]).pixels
 
 
 def test_a_rotated_box_is_cropped_upright_and_an_empty_one_keeps_a_pixel():

@@ -10,6 +10,7 @@ import pytest
 from jedic.board import jetson as board
 from tests.doubles.cuda import make_cuda
 from tests.doubles.gpu import Gpu
+from tests.doubles.nvrtc import make_driver, make_nvrtc
 from tests.doubles.tensorrt import make_tensorrt
 
 MODULES = {
@@ -26,6 +27,8 @@ JETPACKS = {
     "10.16.2.10": ("orin", "39.2.0", 0),
     "11.4.1.5": ("orin", "39.2.2", 2),
 }
+BINDINGS = "cuda.bindings.runtime", "cuda.bindings.driver", "cuda.bindings.nvrtc"
+OLD_BINDINGS = "cuda.cudart", "cuda.cuda", "cuda.nvrtc"
 WITH_DLA = [version for version, (_, _, cores) in JETPACKS.items() if cores]
 
 
@@ -57,7 +60,7 @@ class Machines:
     def laptop(self):
         for path in sorted(self.root.rglob("*"), reverse=True):
             path.unlink() if path.is_file() else path.rmdir()
-        self.uninstall("cuda.bindings.runtime", "cuda.cudart", "tensorrt", "tensorrt_rtx")
+        self.uninstall(*BINDINGS, *OLD_BINDINGS, "tensorrt", "tensorrt_rtx")
 
     def uninstall(self, *modules):
         for name in modules:
@@ -69,9 +72,10 @@ class Machines:
 
     def _install(self, gpu, version, dla_cores, old_bindings):
         self.gpus.append(gpu)
-        self.uninstall("cuda.bindings.runtime", "cuda.cudart", "tensorrt", "tensorrt_rtx")
-        path = "cuda.cudart" if old_bindings else "cuda.bindings.runtime"
-        self._patch.setitem(sys.modules, path, make_cuda(gpu))
+        self.uninstall(*BINDINGS, *OLD_BINDINGS, "tensorrt", "tensorrt_rtx")
+        modules = make_cuda(gpu), make_driver(gpu), make_nvrtc()
+        for name, module in zip(OLD_BINDINGS if old_bindings else BINDINGS, modules):
+            self._patch.setitem(sys.modules, name, module)
         if version is None:
             return Machine(gpu, None)
         rtx = version == "rtx"

@@ -34,7 +34,7 @@ def test_a_partial_batch_repeats_its_first_frame_and_takes_other_inputs_whole():
     slot = HostSlot(MANIFEST)
     image = [[1.0, 2.0], [3.0, 4.0], [5.0, 6.0]]
 
-    count = write_frame({"image": image, "depth": [7.0, 8.0, 9.0], "size": [5, 6]}, slot, 4)
+    count = write_frame({"image": image, "depth": [7.0, 8.0, 9.0], "size": [5, 6]}, slot, MANIFEST)
 
     assert count == 3
     assert [a.tolist() for a in slot.inputs().values()] == [
@@ -48,4 +48,4 @@ def test_a_partial_batch_repeats_its_first_frame_and_takes_other_inputs_whole():
 def test_inputs_that_disagree_are_refused(depths, sizes, message):
     frame = {"image": np.ones((2, 2)), "depth": np.ones(depths), "size": np.ones(sizes, int)}
     with pytest.raises(InputError, match=message):
-        write_frame(frame, HostSlot(MANIFEST), 4)
+        write_frame(frame, HostSlot(MANIFEST), MANIFEST)

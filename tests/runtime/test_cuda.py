@@ -57,7 +57,7 @@ def test_frames_allocate_nothing(opened, gpu):
 
 
 def test_a_stalled_stage_is_named_and_freed_once_it_ends(opened, gpu, monkeypatch):
-    monkeypatch.setattr("jedic.runtime.pipeline._STALLED_TIMEOUT", 0.01)
+    monkeypatch.setattr("jedic.runtime.front_end.STALLED_TIMEOUT", 0.01)
     with opened(timeout=0.5) as pipeline:
         gpu.stalled, before = "stage 1", gpu.counts["stage 2"]
         with pytest.raises(JedicError, match="stage 1 has stalled"):
@@ -70,7 +70,7 @@ def test_a_stalled_stage_is_named_and_freed_once_it_ends(opened, gpu, monkeypatc
 
 
 def test_a_stall_while_opening_does_not_hang(opened, gpu, monkeypatch):
-    monkeypatch.setattr("jedic.runtime.pipeline._STALLED_TIMEOUT", 0.01)
+    monkeypatch.setattr("jedic.runtime.front_end.STALLED_TIMEOUT", 0.01)
     gpu.stalled = "stage 2"
     with pytest.raises(JedicError, match="stage 2 has stalled"):
         opened(timeout=0.5)
@@ -149,7 +149,7 @@ def test_the_host_sleeps_while_it_waits(held_up, gpu):
         gpu.stalled = None
 
     assert numbers([result.result()]) == [answer(1, 3)]
-    assert gpu.counts["cudaEventQuery"] - before == 2
+    assert gpu.counts["cudaEventQuery"] == before
     assert gpu.counts["spin"] == 0
 
 

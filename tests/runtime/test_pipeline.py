@@ -78,7 +78,7 @@ def test_a_failing_stage_is_named_and_stops_the_pipeline(opened, monkeypatch, fa
 def test_a_stalled_stage_is_named_and_holds_up_nothing(opened, monkeypatch):
     release = threading.Event()
     monkeypatch.setattr(OnHost, "during", lambda stage, _: stage == 1 and release.wait())
-    monkeypatch.setattr("jedic.runtime.pipeline._STALLED_TIMEOUT", 0.01)
+    monkeypatch.setattr("jedic.runtime.front_end.STALLED_TIMEOUT", 0.01)
     with opened(timeout=0.5) as pipeline, pytest.raises(JedicError, match="stage 1 has stalled"):
         list(pipeline.map(map(frame, count())))
     release.set()

@@ -11,7 +11,7 @@ from onnx import helper
 import jedic
 from jedic import JedicError, Pipeline
 from jedic.errors import Unavailable
-from jedic.runtime.cuda.lanes import CudaFence, DeviceLane
+from jedic.runtime.cuda.streams import CudaFence, DeviceStream
 from jedic.runtime.host.sessions import Session
 from jedic.runtime.selftest import verify
 from jedic.runtime.tensorrt import engines
@@ -47,11 +47,11 @@ def test_a_duplicated_dla_stage_runs_on_both_cores(machines, compiled, model, ve
 
 
 def plant_a_missing_wait(patch):
-    patch.setattr(DeviceLane, "wait", lambda self, fence: None)
+    patch.setattr(DeviceStream, "_follow", lambda self, fence: None)
 
 
 def plant_a_slot_reused_early(patch):
-    patch.setattr(CudaFence, "wait", lambda self, timeout: True)
+    patch.setattr(CudaFence, "wait", lambda self: None)
 
 
 def plant_a_shared_context(patch):

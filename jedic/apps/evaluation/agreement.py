@@ -11,7 +11,6 @@ from jedic.apps.evaluation.objects import Objects
 from jedic.apps.evaluation.scorecard import Marks, Pixels, Share
 from jedic.apps.results import DepthMap, Detections, Features, Mask, Ranking
 from jedic.apps.results.detections import SEEN
-from jedic.apps.results.rle import encode
 from jedic.arrays import Array
 
 Truth = Callable[[Any], Marks]
@@ -45,7 +44,7 @@ def _confident(found: Detections) -> Objects:
         sure.boxes.astype(float),
         sure.classes,
         np.zeros(len(sure), bool),
-        None if sure.masks is None else [encode(mask) for mask in sure.masks],
+        None if (masks := sure.boxed_masks) is None else masks.encoded(),
         None if sure.keypoints is None else sure.keypoints - (0, 0, SEEN),
         sure.angles,
     )
@@ -54,8 +53,8 @@ def _confident(found: Detections) -> Objects:
 def _solid(found: Detections) -> Detections:
     """Leave out what is empty, since that overlaps nothing, not even itself."""
     is_solid = np.ptp(found.boxes.reshape(-1, 2, 2), axis=1).min(axis=1) >= 1
-    if found.masks is not None:
-        is_solid &= found.masks.any(axis=(1, 2))
+    if (masks := found.boxed_masks) is not None:
+        is_solid &= np.array([patch.pixels.any() for patch in masks.patches], bool)
     return found if is_solid.all() else found[is_solid]
 
 

@@ -175,7 +175,7 @@ class CocoScorer(RegionScorer):
         if isinstance(result, Mask):
             shape, needs_masks = result.classes.shape, True
         else:
-            shape = () if result.masks is None else result.masks.shape[1:]
+            shape = () if (masks := result.boxed_masks) is None else masks.shape
             needs_masks = bool(shape) or result.angles is not None
             if result.keypoints is not None:
                 _refuse_loose_keypoints(source, given)

@@ -9,6 +9,7 @@ import numpy as np
 
 from jedic.apps.evaluation.scorecard import OVERLAPS, Matches
 from jedic.apps.results import Detections, rle
+from jedic.apps.results.boxed_masks import BoxedMasks
 from jedic.apps.tasks.nms import prob_iou
 from jedic.arrays import Array
 
@@ -35,9 +36,9 @@ class Objects:
         counted = _places(found.classes) < _MOST
         found = found if counted.all() else found[counted]
         marks = {measure: self._match(found, self._box_overlaps(found), self.crowds)}
-        if self.masks is not None and found.masks is not None:
+        if self.masks is not None and (masks := found.boxed_masks) is not None:
             ignored = self.crowds | self.unmasked
-            overlaps = self._mask_overlaps(found, ignored)
+            overlaps = self._mask_overlaps(found, masks, ignored)
             marks[f"mask {measure}"] = self._match(found, overlaps, ignored)
         if self.keypoints is not None and found.keypoints is not None:
             found = found[_places(found.classes) < _MOST_POSES]
@@ -71,12 +72,11 @@ class Objects:
         union = _areas(own) + np.where(self.crowds, 0, _areas(true) - shared)
         return np.asarray(shared / np.maximum(union, 1e-12))
 
-    def _mask_overlaps(self, found: Detections, ignored: Array) -> Array:
-        assert self.masks is not None and found.masks is not None
+    def _mask_overlaps(self, found: Detections, masks: BoxedMasks, ignored: Array) -> Array:
+        assert self.masks is not None
         overlaps = np.zeros((len(found), len(self.masks)))
         if len(rows := np.flatnonzero(np.isin(found.classes, self.classes))):
-            masks = [rle.encode(found.masks[row]) for row in rows]
-            overlaps[rows] = rle.overlaps(masks, self.masks, ignored)
+            overlaps[rows] = rle.overlaps(masks[rows].encoded(), self.masks, ignored)
         return overlaps
 
     def _keypoint_similarities(self, found: Detections) -> Array:

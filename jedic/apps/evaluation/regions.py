@@ -85,8 +85,8 @@ class RegionScorer(Scorer):
         rows = [_oriented(each) if is_oriented else _upright(each, size) for each in regions]
         boxes = np.array(rows, float).reshape(-1, 5)
         masks = keypoints = None
-        if self._has_masks and found.masks is not None:
-            masks = [_mask(each, found.masks.shape[1:]) for each in regions]
+        if self._has_masks and (own := found.boxed_masks) is not None:
+            masks = [_mask(each, own.shape) for each in regions]
         if found.keypoints is not None:
             count = found.keypoints.shape[1]
             if self._points not in (0, count):

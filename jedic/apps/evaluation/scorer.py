@@ -9,9 +9,9 @@ from typing import Any, Iterable
 from jedic.apps.evaluation.label_export import Export
 from jedic.apps.evaluation.matching import Entry, Index
 from jedic.apps.evaluation.scorecard import Marks, Matches, Scorecard
-from jedic.apps.images import Image
 from jedic.apps.io.frame import Frame
 from jedic.apps.io.writer import Writer
+from jedic.apps.pixels import Image
 from jedic.apps.tasks.application import Application
 from jedic.errors import InputError, listed
 

@@ -10,10 +10,10 @@ from typing import Any, Callable, Iterator, TypeVar
 import cv2
 import numpy as np
 
-from jedic.apps.images import Image
 from jedic.apps.io import gstreamer
 from jedic.apps.io.frame import DecodedFrame, interval
 from jedic.apps.io.video_reader import OPENING, STALL, SourceStalled, VideoReader, plausible_rate
+from jedic.apps.pixels import Image
 from jedic.arrays import Array
 from jedic.errors import InputError
 
@@ -33,6 +33,7 @@ class Capture(VideoReader):
     def __init__(self, device: int | str, name: str, patience: float = STALL) -> None:
         self._device, self._name, self._patience = device, name, patience
         self._capture: Any = None
+        self._conversion: int | str | None = None
         self._calls: SimpleQueue[tuple[Callable[[], Any], futures.Future[Any]] | None] = (
             SimpleQueue()
         )
@@ -119,10 +120,11 @@ class Capture(VideoReader):
         return None if (pixels := self._next_pixels()) is None else self._taken(pixels)
 
     def _taken(self, pixels: Array) -> tuple[Image, float]:
-        if self._conversion is not None:
+        format = self._conversion if isinstance(self._conversion, str) else None
+        if isinstance(self._conversion, int):
             pixels = cv2.cvtColor(pixels, self._conversion)
         milliseconds = self._capture.get(cv2.CAP_PROP_POS_MSEC) if self.has_end else 0
-        return Image.of(pixels), milliseconds / 1000
+        return Image.of(pixels, format), milliseconds / 1000
 
 
 def _hint(device: int | str) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import heapq
 import math
-from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from time import perf_counter, sleep
@@ -12,12 +11,11 @@ from typing import Any, Callable, Iterator
 
 import av
 import numpy as np
-from av.video.reformatter import VideoReformatter
 
-from jedic.apps.images import Image
 from jedic.apps.io.frame import USUAL_FPS, DecodedFrame, interval
 from jedic.apps.io.gaps import TRANSPORT, Gaps
 from jedic.apps.io.video_reader import OPENING, STALL, SourceStalled, VideoReader, plausible_rate
+from jedic.apps.io.yuv import image_of, turned
 from jedic.arrays import Array
 from jedic.errors import InputError
 
@@ -33,8 +31,6 @@ _JUMP = 600.0  # seconds; a transport stream that skips more has had its clock s
 _UNTIMED = ("mpjpeg", "mjpeg", "jpeg_pipe", "h264", "hevc")  # FFmpeg makes their times up
 _STATING_LENGTH = ("avi", "mov", "matroska")  # it estimates that of the others
 _FRAME_A_PACKET = ("h264", "hevc", "vp9", "mjpeg")  # codecs, unless they are interlaced
-_FULL_RANGE = 2  # FFmpeg's AVCOL_RANGE_JPEG
-_ONE_THREAD: dict[str, Any] = {"threads": 1} if int(av.__version__.split(".")[0]) >= 17 else {}
 
 
 class _Lingering:
@@ -83,7 +79,7 @@ class Decoder(VideoReader):
         self._has_failed = False
 
     def frames(self) -> Iterator[DecodedFrame]:
-        before, to_bgr, are_in_order = None, None, True
+        before, turn, are_in_order = None, None, True
         for stamp, frame in self._decoded():
             if frame is not None and stamp and before and self._format not in TRANSPORT:
                 are_in_order &= stamp >= before  # or they are the times of decoding
@@ -91,8 +87,9 @@ class Decoder(VideoReader):
             if frame is None:
                 yield DecodedFrame(None, since)
             else:
-                to_bgr = to_bgr or self._conversion(frame)
-                yield DecodedFrame(Image.of(to_bgr(frame)), since, frame.is_corrupt)
+                turn = self._turn(frame) if turn is None else turn
+                image = turned(frame, turn) if self.is_turned else image_of(frame)
+                yield DecodedFrame(image, since, frame.is_corrupt)
 
     def intervals(self) -> Iterator[float | None]:
         """Yield each frame's interval without decoding it, for a decoder that tells no times."""
@@ -224,14 +221,14 @@ class Decoder(VideoReader):
         shown = round(self.stated * (stream.average_rate or 0))
         return shown if self._format == "mov" and shown == stream.frames else 0
 
-    def _conversion(self, first: av.VideoFrame) -> Callable[[av.VideoFrame], Array]:
+    def _turn(self, first: av.VideoFrame) -> Array:
         """A phone stores its frames as the sensor gave them, with a matrix that turns them."""
         matrix = first.side_data.get("DISPLAYMATRIX")
         turn = (
             np.eye(2) if matrix is None else np.frombuffer(matrix, np.int32).reshape(3, 3)[:2, :2]
         )
         self.is_turned = bool(turn[0, 0] <= 0 or turn[1, 1] <= 0)
-        return partial(_to_bgr, VideoReformatter(), turn if self.is_turned else None)
+        return turn
 
 
 def _open(where: Path | str, name: str, patience: float | None) -> Any:
@@ -258,17 +255,3 @@ def _open(where: Path | str, name: str, patience: float | None) -> Any:
         container.close()
         raise InputError(f"{name} holds no video that FFmpeg decodes.", "Convert it to H.264.")
     return container
-
-
-def _to_bgr(reformatter: VideoReformatter, turn: Array | None, frame: av.VideoFrame) -> Array:
-    # PyAV 12 heeds a frame's colour space only if it is given another, which BGR ignores.
-    colours: dict[str, Any] = {"dst_colorspace": "ITU601"}
-    colours["src_color_range"] = "JPEG" if frame.color_range == _FULL_RANGE else None
-    pixels: Array = reformatter.reformat(
-        frame, format="bgr24", **colours, **_ONE_THREAD
-    ).to_ndarray()
-    if turn is not None:
-        if abs(turn[0, 1]) > abs(turn[0, 0]):
-            pixels, turn = pixels.swapaxes(0, 1), turn[::-1]
-        pixels = pixels[:: -1 if turn[1, 1] < 0 else 1, :: -1 if turn[0, 0] < 0 else 1]
-    return np.ascontiguousarray(pixels)

@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING, Any, Iterable
 
 import cv2
 
-from jedic.apps.images import Image, full_pixels
+from jedic.apps.images import full_size
 from jedic.apps.io.frame import USUAL_FPS, Frame
 from jedic.apps.io.listing import IMAGES, VIDEOS, suffix
 from jedic.apps.io.sources import Source
 from jedic.apps.io.writer import Writer
+from jedic.apps.pixels import Image
 from jedic.apps.results import Result
 from jedic.apps.results.painting import YELLOW, label
 from jedic.apps.tasks.application import Application
@@ -110,7 +111,7 @@ class Drawing(Writer):
 
     def prepare(self, frame: Frame, image: Image | None, result: Any) -> tuple[Frame, Array] | None:
         assert image is not None
-        pixels = full_pixels(image, frame.content)
+        pixels = full_size(image, frame.content).pixels
         is_known = isinstance(result, Result)
         canvas = result.draw(pixels, self._app.names) if is_known else pixels.copy()
         if self._seeded:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from jedic.apps.images import Image
+from jedic.apps.pixels import Image
 
 USUAL_FPS = 30.0  # for a video that states no rate
 

@@ -16,14 +16,14 @@ ARGUS = "nvarguscamerasrc"
 _BGRX_SINK = "video/x-raw,format=BGRx ! appsink sync=false max-buffers=2"
 _TO_BGR = "videoconvert ! video/x-raw,format=BGR"
 _JITTER_MS = 200  # rtspsrc would hold each frame for two seconds
-_CONVERSIONS = {
-    "BGRx": cv2.COLOR_BGRA2BGR,
-    "BGRA": cv2.COLOR_BGRA2BGR,
+_CONVERSIONS: dict[str, int | str] = {
+    "BGRx": "bgrx",
+    "BGRA": "bgrx",
     "RGBx": cv2.COLOR_RGBA2BGR,
     "RGBA": cv2.COLOR_RGBA2BGR,
-    "NV12": cv2.COLOR_YUV2BGR_NV12,
+    "NV12": "nv12",
     "NV21": cv2.COLOR_YUV2BGR_NV21,
-    "I420": cv2.COLOR_YUV2BGR_I420,
+    "I420": "i420",
     "YV12": cv2.COLOR_YUV2BGR_YV12,
     "YUY2": cv2.COLOR_YUV2BGR_YUY2,
     "UYVY": cv2.COLOR_YUV2BGR_UYVY,
@@ -66,8 +66,8 @@ def converting_to_bgr(pipeline: str) -> str:
     return f"{before}{_TO_BGR} ! {sink}{after}"
 
 
-def conversion(pipeline: str) -> int | None:
-    """Return OpenCV's code from the format that a pipeline ends in to BGR, if it names one."""
+def conversion(pipeline: str) -> int | str | None:
+    """For a pipeline that names its format, return an `Image`'s, or else OpenCV's code to BGR."""
     named = _LAST_FORMAT.search(pipeline)
     return _CONVERSIONS.get(named[1]) if named else None
 

@@ -18,10 +18,10 @@ import numpy as np
 
 from jedic.apps.evaluation.categories import category_ids
 from jedic.apps.evaluation.coco import CocoScorer
-from jedic.apps.images import Image
 from jedic.apps.io.frame import Frame
 from jedic.apps.io.listing import TENSORS, suffix
 from jedic.apps.io.writer import Writer
+from jedic.apps.pixels import Image
 from jedic.apps.results import Detections, Result
 from jedic.apps.tasks.application import Application
 from jedic.arrays import Array

@@ -56,13 +56,15 @@ def _load(path: Path) -> dict[str, Array]:
 
 def _stack(path: Path, array: Array, tensor: TensorSpec, batch: int) -> Array:
     """Return `array` as frames x the shape of one frame."""
-    whole = tensor.static_shape or ()
-    if batch > 1 and whole[:1] != (batch,):
+    whole, axis = tensor.static_shape or (), tensor.axis_of(batch)
+    if batch > 1 and axis is None:
         raise InputError(
             f"the frames of a batch would have to share the input {tensor.name!r}.",
             "Compile with --batch 1, or pass whole batches to Pipeline.map.",
         )
-    frame = (1, *whole[1:]) if batch > 1 else whole
+    frame = whole if axis is None else (*whole[:axis], 1, *whole[axis + 1 :])
+    if axis and array.shape[:axis] + array.shape[axis + 1 :] == whole[:axis] + whole[axis + 1 :]:
+        array = np.moveaxis(np.expand_dims(array, axis + 1), axis, 0)  # joined along its own axis
     stacked = frame in (array.shape, array.shape[1:], (1, *array.shape))
     joined = array.ndim == len(frame) > 0 and array.shape[1:] == frame[1:]
     if not array.size or not (stacked or (joined and len(array) % frame[0] == 0)):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from jedic.apps.images import Image
 from jedic.apps.io.frame import Frame
+from jedic.apps.pixels import Image
 from jedic.apps.results import Result
 from jedic.apps.tasks.application import Application
 from jedic.errors import listed

@@ -8,9 +8,9 @@ from typing import Any, Mapping, Sequence
 import cv2
 import numpy as np
 
+from jedic.apps.results.boxed_masks import BoxedMasks, Patch
 from jedic.apps.results.painting import WHITE, caption, colour_of, label, text_scale
 from jedic.apps.results.result import Result, by_class, rounded, scored_names
-from jedic.apps.results.rle import encode
 from jedic.arrays import Array
 
 SEEN = 0.5  # the score from which a keypoint counts as visible
@@ -22,6 +22,19 @@ _LIMBS = (  # between COCO's 17 keypoints
 )  # fmt: skip
 
 
+class _DenseOnDemand:
+    """A field that may be given `BoxedMasks`, and makes an array of them when it is first read."""
+
+    def __get__(self, found: Detections | None, owner: object = None) -> Array | None:
+        masks = None if found is None else vars(found)["masks"]
+        if isinstance(masks, BoxedMasks):
+            masks = vars(found)["masks"] = masks.dense()
+        return masks
+
+    def __set__(self, found: Detections, masks: Array | BoxedMasks | None) -> None:
+        vars(found)["masks"] = masks
+
+
 @dataclass(frozen=True, eq=False)
 class Detections(Result):
     """Objects in an image, best first. Each array has an entry for each object."""
@@ -29,7 +42,7 @@ class Detections(Result):
     boxes: Array  # rows of left, top, right, bottom, in the image's pixels
     scores: Array
     classes: Array
-    masks: Array | None = None  # objects x height x width, true on the object
+    masks: _DenseOnDemand = _DenseOnDemand()  # objects x height x width, true on the object
     keypoints: Array | None = None  # objects x points x (x, y, score)
     angles: Array | None = None  # how far each box is turned about its centre: radians, clockwise
 
@@ -37,8 +50,21 @@ class Detections(Result):
         return len(self.scores)
 
     def __getitem__(self, chosen: Array | slice) -> Detections:
-        extras = (x if x is None else x[chosen] for x in (self.masks, self.keypoints, self.angles))
-        return Detections(self.boxes[chosen], self.scores[chosen], self.classes[chosen], *extras)
+        arrays: list[Any] = [x if x is None else x[chosen] for x in self.arrays()]
+        return Detections(*arrays)
+
+    def arrays(self) -> tuple[Array, Array, Array, Any, Array | None, Array | None]:
+        """Return the fields in order, with the masks as they are kept."""
+        masks = vars(self)["masks"]
+        return self.boxes, self.scores, self.classes, masks, self.keypoints, self.angles
+
+    @property
+    def boxed_masks(self) -> BoxedMasks | None:
+        masks = vars(self)["masks"]
+        return masks if masks is None or isinstance(masks, BoxedMasks) else BoxedMasks.of(masks)
+
+    def with_masks(self, masks: BoxedMasks | None) -> Detections:
+        return Detections(self.boxes, self.scores, self.classes, masks, self.keypoints, self.angles)
 
     def coco_boxes(self) -> list[list[float]]:
         """Return rows of left, top, width, height, to a hundredth of a pixel."""
@@ -65,10 +91,10 @@ class Detections(Result):
         canvas = image.copy()
         thickness = max(round(3 * text_scale(canvas)), 1)
         shown = np.flatnonzero(self.scores >= _FAINTEST)[::-1]  # the best ends on top
-        for index in shown:
-            if self.masks is not None:
-                _tint(canvas, self.masks[index], colour_of(int(self.classes[index])))
-        for index, outline in zip(shown, _outlines(self)[shown].round().astype(np.int32)):
+        if (masks := self.boxed_masks) is not None:
+            for index in shown:
+                _tint(canvas, masks.patches[index], colour_of(int(self.classes[index])))
+        for index, outline in zip(shown, outlines(self)[shown].round().astype(np.int32)):
             kind = int(self.classes[index])
             cv2.polylines(canvas, [outline], True, colour_of(kind), thickness)
             if self.keypoints is not None:
@@ -85,8 +111,8 @@ class Detections(Result):
             "bbox": self.coco_boxes(),
             "score": rounded(self.scores),
         }
-        if self.masks is not None:
-            columns["segmentation"] = [encode(mask) for mask in self.masks]
+        if (masks := self.boxed_masks) is not None:
+            columns["segmentation"] = masks.encoded()
         if self.keypoints is not None:
             columns["keypoints"] = [
                 x.ravel().tolist() for x in self.keypoints.astype(float).round(3)
@@ -96,7 +122,7 @@ class Detections(Result):
         return columns
 
 
-def _outlines(found: Detections) -> Array:
+def outlines(found: Detections) -> Array:
     """Return the four corners of each box, as x and y."""
     points: Array = found.boxes[:, [[0, 1], [2, 1], [2, 3], [0, 3]]]
     if found.angles is None:
@@ -106,11 +132,9 @@ def _outlines(found: Detections) -> Array:
     return np.asarray(centres + turned)
 
 
-def _tint(canvas: Array, mask: Array, colour: tuple[int, ...]) -> None:
-    left, top, width, height = cv2.boundingRect(mask.astype(np.uint8))
-    window = np.s_[top : top + height, left : left + width]
-    tinted = canvas[window] // 2 + np.array(colour, np.uint8) // 2
-    np.copyto(canvas[window], tinted, where=mask[window][..., None] > 0)
+def _tint(canvas: Array, mask: Patch, colour: tuple[int, ...]) -> None:
+    tinted = canvas[mask.window] // 2 + np.array(colour, np.uint8) // 2
+    np.copyto(canvas[mask.window], tinted, where=mask.pixels[..., None])
 
 
 def _draw_keypoints(canvas: Array, points: Array, colour: tuple[int, ...], thickness: int) -> None:

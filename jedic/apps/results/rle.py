@@ -4,20 +4,22 @@ from __future__ import annotations
 
 from typing import Any, Sequence
 
-import cv2
 import numpy as np
 
 from jedic.arrays import Array
 
 
-def encode(mask: Array) -> dict[str, Any]:
-    """Runs go down the columns, so only the columns that the object touches are read."""
-    mask = np.ascontiguousarray(mask, bool)
-    left, _, across, _ = cv2.boundingRect(mask.view(np.uint8))
-    strip = np.concatenate([[False], mask[:, left : left + across].ravel("F"), [False]])
-    edges = np.flatnonzero(strip[1:] != strip[:-1]) + left * len(mask)
-    counts = np.diff(edges[edges < mask.size], prepend=0, append=mask.size).tolist()
-    return from_counts(counts, mask.shape)
+def encode(
+    mask: Array, corner: tuple[int, int] = (0, 0), shape: Sequence[int] | None = None
+) -> dict[str, Any]:
+    """Encode a mask whose top left `corner` lies at that x and y, in an image of this `shape`."""
+    (left, top), (height, width) = corner, shape or mask.shape
+    framed = np.zeros((mask.shape[1], mask.shape[0] + 2), bool)  # runs go down the columns
+    framed[:, 1:-1] = mask.T
+    columns, rows = np.nonzero(framed[:, 1:] != framed[:, :-1])
+    edges, counts = np.unique((columns + left) * height + rows + top, return_counts=True)
+    edges = edges[(counts == 1) & (edges < height * width)]  # a run may go on in the next column
+    return from_counts(np.diff(edges, prepend=0, append=height * width).tolist(), (height, width))
 
 
 def decode(runs: dict[str, Any]) -> Array:

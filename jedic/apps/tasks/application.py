@@ -5,19 +5,22 @@ from __future__ import annotations
 import logging
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Callable, ClassVar, Mapping, Sequence
+from typing import Any, Callable, ClassVar, Collection, Mapping, Sequence
 
 import msgspec
 import numpy as np
 
-from jedic.apps.images import Image, read_image
+from jedic.apps.images import read_image
+from jedic.apps.pixels import Image
 from jedic.apps.results.result import name_of
 from jedic.apps.tasks.embedding import Embedding
 from jedic.apps.tasks.options import settle
-from jedic.apps.tasks.preprocessing import ImageShape, Preprocessing, Preprocessor
+from jedic.apps.tasks.preprocessing import Preprocessing, Preprocessor
 from jedic.arrays import Array
 from jedic.bundle.manifest import TensorSpec
 from jedic.errors import InputError, listed
+from jedic.runtime.batches import Row
+from jedic.runtime.frames import ImageShape
 
 Tensors = Mapping[str, Array]
 
@@ -59,6 +62,30 @@ class Signature:
         return f"This model takes {inputs}, and gives {outputs}."
 
 
+class BatchOutputs:
+    """A batch's outputs. `peek` fetches a tensor that is not among them, and may be on a device."""
+
+    def __init__(
+        self,
+        arrays: Tensors,
+        rows: Callable[[Tensors, int, int], Tensors] = lambda arrays, start, stop: arrays,
+        peek: Callable[[str], Array] | None = None,
+    ) -> None:
+        self.arrays, self._rows, self._peek = arrays, rows, peek
+        self.truncated: Collection[int] = ()  # the rows that lost candidates to --top-k
+        self._fetched: dict[str, Array] = {}
+
+    def row(self, index: int) -> Tensors:
+        return self._rows(self.arrays, index, index + 1)
+
+    def spare_row(self, index: int, names: Sequence[str]) -> Tensors | None:
+        """Return a row with these tensors too, or None if they cannot be had."""
+        if self._peek is None or not names:
+            return None
+        self._fetched = self._fetched or {name: self._peek(name) for name in names}
+        return {**self.row(index), **{n: x[index : index + 1] for n, x in self._fetched.items()}}
+
+
 class Application:
     """What stands around a model: how an image becomes its input, and its outputs a result.
 
@@ -88,9 +115,9 @@ class Application:
                 raise self.mismatch("a first input that is a grey or colour image, NCHW or NHWC")
             self.layout = layout
             settings = msgspec.convert(self.options, Preprocessing)
-            self.preprocessor = Preprocessor(settings, layout, model.inputs[0].dtype)
+            self.preprocessor = self.resizer = Preprocessor(settings, layout, model.inputs[0].dtype)
             if model.embedding is not None:
-                self.preprocessor = model.embedding.preprocessor(self.preprocessor)
+                self.preprocessor, self.resizer = model.embedding.preprocessors(self.resizer)
                 self._has_tail = model.embedding.has_tail
         self.setup()
 
@@ -111,15 +138,35 @@ class Application:
     def read(self, path: Path) -> Image:
         """Decode an image file, no larger than the model needs it."""
         reduced = self.options["decode"] == "reduced"
-        return read_image(path, self.preprocessor.scaled_size if reduced else None)
+        return read_image(path, self.resizer.scaled_size if reduced else None)
 
     def preprocess(self, image: Image, inputs: Tensors) -> Any:
         """Fill `inputs`, which are batches of one. Return what `postprocess` needs to know."""
+        if isinstance(inputs, Row) and inputs.regions is not None:
+            return self.resizer.describe(image, inputs.regions, inputs.index)
+        if (embedding := self.model.embedding) is not None and embedding.resized in inputs:
+            return self.resizer.write(image, inputs[embedding.resized or ""])
         return self.preprocessor.write(image, inputs[self.model.inputs[0].name])
+
+    @classmethod
+    def has_own_preprocess(cls) -> bool:
+        """Tell whether a user's code fills the inputs, which no graph or kernel can follow."""
+        return not cls.preprocess.__module__.startswith("jedic.")
+
+    def is_frame(self, content: Any) -> bool:
+        """Tell whether this is an image of just the size that --frame-size gave."""
+        size = self.model.embedding and self.model.embedding.frame_size
+        return isinstance(content, Image) and (content.width, content.height) == size
 
     def postprocess(self, placement: Any, outputs: Tensors) -> Any:
         """Return the result for one image. The arrays are reused afterwards: copy what is kept."""
         raise NotImplementedError
+
+    def postprocess_batch(
+        self, placements: Sequence[Any], outputs: BatchOutputs
+    ) -> list[Any] | None:
+        """Return every row's result, if it is cheaper to make them together."""
+        return None
 
     def find_fault(self, outputs: Tensors) -> str | None:
         """Say if one of the first frames shows that the outputs are misread, and how to cure it."""

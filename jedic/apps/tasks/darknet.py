@@ -8,7 +8,7 @@ from typing import Any, ClassVar, List, Literal, Mapping, Tuple
 import msgspec
 import numpy as np
 
-from jedic.apps.images import Image
+from jedic.apps.pixels import Image
 from jedic.apps.results import Detections
 from jedic.apps.tasks.application import Signature, Tensors
 from jedic.apps.tasks.detector import NOTHING, Detector, joined, logit, sigmoid, softmax

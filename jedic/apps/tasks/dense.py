@@ -13,9 +13,10 @@ from jedic.apps.tasks.detector import logit
 from jedic.apps.tasks.embedding import CLASS_MAP
 from jedic.apps.tasks.evidence import are_scores, ends_in
 from jedic.apps.tasks.planes import resample
-from jedic.apps.tasks.preprocessing import IMAGENET, ImageShape, Placement
+from jedic.apps.tasks.preprocessing import IMAGENET, Placement
 from jedic.arrays import Array
 from jedic.errors import choose
+from jedic.runtime.frames import ImageShape
 
 
 class Segment(Application):

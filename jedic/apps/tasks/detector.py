@@ -8,7 +8,8 @@ from typing import Any, ClassVar, Mapping, Sequence
 import numpy as np
 
 from jedic.apps.results import Detections
-from jedic.apps.tasks.application import Application, Tensors
+from jedic.apps.results.boxed_masks import BoxedMasks
+from jedic.apps.tasks.application import Application, BatchOutputs, Tensors
 from jedic.apps.tasks.embedding import ANGLES, CANDIDATES, KEYPOINTS, MASK_WEIGHTS, TOP_SCORES
 from jedic.apps.tasks.nms import suppress, suppress_rotated
 from jedic.apps.tasks.preprocessing import Placement
@@ -41,26 +42,78 @@ class Detector(Application):
         raise NotImplementedError
 
     def postprocess(self, placement: Placement, outputs: Tensors) -> Detections:
+        return self._detect([placement], BatchOutputs(outputs))[0]
+
+    def postprocess_batch(
+        self, placements: Sequence[Placement], outputs: BatchOutputs
+    ) -> list[Detections] | None:
+        is_ours = type(self).postprocess is Detector.postprocess
+        return self._detect(placements, outputs) if is_ours else None
+
+    def suppressed(self, found: Detections) -> Detections:
+        """Return the best of an image's candidates that NMS leaves."""
+        found = found[np.argsort(-found.scores, kind="stable")]
+        return found[self._survivors(found, found.classes, self.options["max_detections"])]
+
+    def _detect(self, placements: Sequence[Placement], outputs: BatchOutputs) -> list[Detections]:
+        """NumPy's calls cost more than their work here, so all frames go through each together."""
+        count, most = len(placements), self.options["max_detections"]
         with np.errstate(all="ignore"):
-            found = read_tail(outputs, self.threshold) if self._has_tail else self.decode(outputs)
-            found = _to_image(found, placement)
-            is_sound = (np.abs(found.boxes) < _FARTHEST).all(axis=1) & (found.scores < np.inf)
-        sound = np.flatnonzero(is_sound)
-        found = found[sound[np.argsort(-found.scores[sound], kind="stable")]]
-        most, limit = self.options["max_detections"], self.options.get("nms", 1)
-        if limit < 1 and len(found) > 1:
-            if found.angles is None:
-                found = found[suppress(found.boxes, found.classes, limit, self.nms_beta, most)]
-            else:
-                found = found[
-                    suppress_rotated(found.boxes, found.angles, found.classes, limit, most)
-                ]
-        size = np.array([placement.width, placement.height] * 2, np.float32)
+            found, frames = self._ranked_candidates(count, outputs)
+            places = np.array([_zooming(placement) for placement in placements], np.float32)
+            found = _to_image(found, places if count == 1 else places[frames])
+            if not np.abs(found.boxes).max(initial=0) + found.scores.sum() < _FARTHEST:
+                is_sound = (np.abs(found.boxes) < _FARTHEST).all(axis=1) & (found.scores < np.inf)
+                found, frames = found[is_sound], frames[is_sound]
+        if count == 1:
+            found = found[self._survivors(found, found.classes, most)]
+            starts, sizes = [0, len(found)], places[:, 8:]
+        else:
+            kept = self._survivors(found, found.classes * count + frames, len(found))
+            found, frames = found[kept], frames[kept]
+            starts, sizes = frames.searchsorted(np.arange(count + 1)).tolist(), places[frames, 8:]
         if found.angles is None:  # clipping would move a rotated box
-            np.minimum(np.maximum(found.boxes, 0), size, out=found.boxes)
-        if found.keypoints is not None:
-            found.keypoints[..., :2] = np.fmin(np.fmax(found.keypoints[..., :2], 0), size[:2])
-        return found[:most]
+            np.minimum(np.maximum(found.boxes, 0), sizes, out=found.boxes)
+        if (points := found.keypoints) is not None:
+            points[..., :2] = np.fmin(np.fmax(points[..., :2], 0), sizes[:, None, :2])
+        return [
+            self._completed(found[start : min(stop, start + most)], placement, outputs, row)
+            for row, (placement, start, stop) in enumerate(zip(placements, starts, starts[1:]))
+        ]
+
+    def _ranked_candidates(self, count: int, outputs: BatchOutputs) -> tuple[Detections, Array]:
+        """Return all frames' in turn, each frame's from the best down, and the frame of each."""
+        decoded: dict[int, Tensors | None] = {}
+        if self._has_tail:
+            found, frames = read_tail(outputs.arrays, self.threshold, count)
+            if not (crowded := _crowded(outputs.arrays, self.threshold, count)):
+                return found, frames
+            assert self.model.embedding is not None
+            decoded = {row: outputs.spare_row(row, self.model.embedding.spare) for row in crowded}
+            outputs.truncated = [row for row in crowded if decoded[row] is None]
+        parts = []
+        for row in range(count):
+            own = decoded.get(row) if self._has_tail else outputs.row(row)
+            if own is None:
+                parts.append(found[frames == row])
+            else:
+                self._watch(own)
+                parts.append((each := self.decode(own))[np.argsort(-each.scores, kind="stable")])
+        return joined(parts), np.arange(count).repeat([*map(len, parts)])
+
+    def _survivors(self, found: Detections, groups: Array, most: int) -> Array | slice:
+        """Only boxes of one group suppress each other."""
+        if (limit := self.options.get("nms", 1)) >= 1 or len(found) < 2:
+            return slice(most)
+        if found.angles is None:
+            return suppress(found.boxes, groups, limit, self.nms_beta, most)
+        return suppress_rotated(found.boxes, found.angles, groups, limit, most)
+
+    def _completed(
+        self, found: Detections, placement: Placement, outputs: BatchOutputs, row: int
+    ) -> Detections:
+        """Add what only the boxes that are kept are worth."""
+        return found
 
     def candidates(self, centres: Array, sizes: Array, scores: Array) -> Detections:
         """Return each box once for every class whose score, in its row, is above the threshold."""
@@ -69,36 +122,47 @@ class Detector(Application):
         return Detections(corners(centres, sizes)[box], scores.take(passed), classes)
 
 
-def read_tail(outputs: Tensors, threshold: float) -> Detections:
-    """Return what `decode` would, from the candidates that the graph has chosen."""
-    rows = outputs[CANDIDATES][0]
-    passed = rows[:, 4] > threshold
-    rows = rows[passed]
-    extras = (outputs[x][0][passed] if x in outputs else None for x in _EXTRAS)
-    return Detections(rows[:, :4], rows[:, 4], rows[:, 5], *extras)
+def read_tail(outputs: Tensors, threshold: float, count: int = 1) -> tuple[Detections, Array]:
+    """Return the graph's candidates in the first `count` frames, and the frame of each."""
+    table = outputs[CANDIDATES][:count]
+    passed = (table[..., 4] > threshold).ravel().nonzero()[0]
+    rows = table.reshape(-1, 6).take(passed, axis=0)
+    extras = (_taken(outputs[name], passed) if name in outputs else None for name in _EXTRAS)
+    return Detections(rows[:, :4], rows[:, 4], rows[:, 5], *extras), passed // table.shape[1]
 
 
-def has_overflowed(app: Application, outputs: Tensors) -> bool:
-    """Tell whether a candidate above the threshold found no room in the tail."""
-    if not isinstance(app, Detector) or not app._has_tail:
-        return False
-    scores = outputs[TOP_SCORES][0]
-    return len(scores) > outputs[CANDIDATES].shape[1] and bool(scores[-1] > app.threshold)
+def _taken(tensor: Array, rows: Array) -> Array:
+    return tensor.reshape(-1, *tensor.shape[2:]).take(rows, axis=0)
 
 
-def _to_image(found: Detections, placement: Placement) -> Detections:
-    boxes = placement.to_image(found.boxes.astype(np.float32, copy=False))
+def _crowded(outputs: Tensors, threshold: float, count: int) -> list[int]:
+    """Return the frames in which a candidate above the threshold found no room in the tail."""
+    scores = outputs[TOP_SCORES]
+    if scores.shape[1] == outputs[CANDIDATES].shape[1]:
+        return []
+    return [row for row, best in enumerate(scores[:count, -1].tolist()) if best > threshold]
+
+
+def _zooming(placement: Placement) -> tuple[float, ...]:
+    """Return the shift and the zoom that take a box to the image, and the image's far corner."""
+    width, height, left, top, across, down = placement
+    return (left, top) * 2 + (width / across, height / down) * 2 + (width, height) * 2
+
+
+def _to_image(found: Detections, places: Array) -> Detections:
+    """`places` has `_zooming`'s values: a row for each box, or one for all."""
+    shift, zoom = places[:, :4], places[:, 4:8]
+    boxes = (found.boxes.astype(np.float32, copy=False) - shift) * zoom
     keypoints, angles = found.keypoints, found.angles
-    zoom = np.array([placement.width / placement.across, placement.height / placement.down], "f")
     if keypoints is not None:
         keypoints = keypoints.astype(np.float32)
-        keypoints[..., :2] = (keypoints[..., :2] - (placement.left, placement.top)) * zoom
+        keypoints[..., :2] = (keypoints[..., :2] - shift[:, None, :2]) * zoom[:, None, :2]
     if angles is not None:  # stretching turns a box's sides, and lengthens each in its own way
         along = np.stack([np.cos(angles), np.sin(angles)], axis=1)
-        gains = np.linalg.norm(np.stack([along, along[:, ::-1]], axis=1) * zoom, axis=2)
-        sizes = (found.boxes[:, 2:] - found.boxes[:, :2]) * gains
+        sides = np.stack([along, along[:, ::-1]], axis=1) * zoom[:, None, :2]
+        sizes = (found.boxes[:, 2:] - found.boxes[:, :2]) * np.linalg.norm(sides, axis=2)
         boxes = corners((boxes[:, :2] + boxes[:, 2:]) / 2, sizes).astype(np.float32)
-        angles = np.arctan2(along[:, 1] * zoom[1], along[:, 0] * zoom[0])
+        angles = np.arctan2(sides[:, 0, 1], sides[:, 0, 0])
     classes = found.classes.astype(np.intp, copy=False)
     return Detections(boxes, found.scores, classes, found.masks, keypoints, angles)
 
@@ -109,10 +173,16 @@ def corners(centres: Array, sizes: Array) -> Array:
 
 
 def joined(parts: Sequence[Detections]) -> Detections:
-    parts = [part for part in parts if len(part)] or [NOTHING]
+    parts = [part for part in parts if len(part)] or [*parts[:1]] or [NOTHING]
     if len(parts) == 1:
         return parts[0]
-    return Detections(*map(np.concatenate, zip(*((p.boxes, p.scores, p.classes) for p in parts))))
+    return Detections(*map(_concatenated, zip(*(part.arrays() for part in parts))))
+
+
+def _concatenated(arrays: Sequence[Any]) -> Any:
+    if isinstance(arrays[0], BoxedMasks):
+        return BoxedMasks([patch for each in arrays for patch in each.patches], arrays[0].shape)
+    return None if arrays[0] is None else np.concatenate(arrays)
 
 
 def sigmoid(x: Array) -> Array:

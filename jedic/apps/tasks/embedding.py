@@ -6,16 +6,16 @@ from typing import List, Optional, Tuple
 
 import msgspec
 
-from jedic.apps.images import Image
+from jedic.apps.pixels import Image
 from jedic.apps.tasks.preprocessing import (
-    ImageShape,
     Placement,
     Preprocessing,
     Preprocessor,
+    Rectangle,
     keep_shape,
 )
-from jedic.arrays import Array
 from jedic.bundle.manifest import TensorSpec
+from jedic.runtime.frames import ImageShape
 
 # The outputs of a tail. All begin with the batch, and their rows run from the best down.
 CANDIDATES = "candidates"  # K x 6: left, top, right and bottom in the input's pixels, score, class
@@ -34,17 +34,27 @@ class Embedding(msgspec.Struct, frozen=True, kw_only=True):
     has_tail: bool = False  # without, the outputs are the model's own
     top_k: int = 0  # the rows that the tail keeps, if it chooses any
     fixed: List[str] = []  # the options that were compiled in
+    # The model's outputs that the stages keep, for a frame with more candidates than `top_k`.
+    spare: List[str] = []
+    resized: Optional[str] = None  # with `frame_size`: the bytes that the resizing gives
 
-    def preprocessor(self, network: Preprocessor) -> Preprocessor:
-        """Return what fills the bundle's input, in place of what would fill the network's."""
+    @property
+    def inner_tensors(self) -> List[str]:
+        """Those that the runtime needs from the stages, although the bundle does not show them."""
+        return [*self.spare, *filter(None, [self.resized])]
+
+    def preprocessors(self, network: Preprocessor) -> tuple[Preprocessor, Preprocessor]:
+        """Return what fills the bundle's input, and what fills that or the `resized` tensor."""
         settings = msgspec.structs.replace(network.settings, channels="bgr")
+        resizer = Preprocessor(settings, network.layout._replace(channels_last=True), "uint8")
         if self.frame_size is None:
-            return Preprocessor(settings, network.layout._replace(channels_last=True), "uint8")
-        return _FrameFitter(settings, network, *self.frame_size)
+            return resizer, resizer
+        fitter = _FrameFitter(settings, network, *self.frame_size)
+        return fitter, resizer if self.resized else fitter
 
 
 class _FrameFitter(Preprocessor):
-    """Fits an image of any other size to the frame, in the way that the graph fits the frame."""
+    """Fits an image to the frame, so that the graph's own resizing puts it where it should be."""
 
     def __init__(
         self, settings: Preprocessing, network: Preprocessor, width: int, height: int
@@ -53,17 +63,16 @@ class _FrameFitter(Preprocessor):
             settings, ImageShape(network.layout.channels, height, width, True), "uint8"
         )
         self._left, self._top, across, down = network.rectangle(width, height)
-        self._zoom = across / width, down / height
+        self._network, self._zoom = network, (across / width, down / height)
 
     def scaled_size(self, width: int, height: int) -> tuple[int, int]:
-        how, frame = self.settings.resize, (self.layout.width, self.layout.height)
-        if how.startswith("stretch"):
-            return frame
-        return keep_shape(width, height, *frame, cover=how == "crop")
+        frame = self.layout.width, self.layout.height
+        if self.settings.resize.startswith("letterbox"):  # the graph pads what lies beyond it
+            return keep_shape(width, height, *frame, cover=False)
+        across, down = self._network.scaled_size(width, height)
+        return round(across / self._zoom[0]), round(down / self._zoom[1])
 
-    def write(self, image: Image, tensor: Array) -> Placement:
-        width, height, left, top, across, down = super().write(image, tensor)
-        x, y = self._zoom
-        return Placement(
-            width, height, self._left + left * x, self._top + top * y, across * x, down * y
-        )
+    def _placement(self, image: Image, rectangle: Rectangle) -> Placement:
+        (left, top, across, down), (x, y) = rectangle, self._zoom
+        place = self._left + left * x, self._top + top * y, across * x, down * y
+        return Placement(image.width, image.height, *place)

@@ -95,7 +95,7 @@ def _overlaps(
     boxes: Array, classes: Array, limit: float, beta: float | None
 ) -> tuple[Array, Array]:
     """Return the pairs that overlap too much, as the better and the worse box of each."""
-    first, second = _neighbours(boxes, classes, limit)
+    first, second = neighbours(boxes, classes, limit)
     columns = np.ascontiguousarray(boxes.T)
     a, b = columns.take(first, axis=1), columns.take(second, axis=1)
     sides = np.maximum(np.minimum(a[2:], b[2:]) - np.maximum(a[:2], b[:2]), 0)
@@ -112,7 +112,7 @@ def _overlaps(
     return np.minimum(first, second), np.maximum(first, second)
 
 
-def _neighbours(boxes: Array, classes: Array, limit: float) -> tuple[Array, Array]:
+def neighbours(boxes: Array, classes: Array, limit: float) -> tuple[Array, Array]:
     """Return the pairs of one class that a sweep from left to right cannot rule out.
 
     An IoU above `limit` needs more than that share of each box's width in common. So the later of

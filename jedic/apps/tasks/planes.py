@@ -6,8 +6,10 @@ import cv2
 import numpy as np
 
 from jedic.apps.results import Detections
-from jedic.apps.tasks.preprocessing import ImageShape, Placement
+from jedic.apps.results.boxed_masks import BoxedMasks, Patch
+from jedic.apps.tasks.preprocessing import Placement
 from jedic.arrays import Array
+from jedic.runtime.frames import ImageShape
 
 
 def resample(plane: Array, placement: Placement, layout: ImageShape) -> Array:
@@ -18,22 +20,27 @@ def resample(plane: Array, placement: Placement, layout: ImageShape) -> Array:
 
 def paste_masks(
     found: Detections, prototypes: Array, placement: Placement, layout: ImageShape
-) -> Array:
+) -> BoxedMasks:
     """Return the masks for the weights in `found.masks`. Only what lies in a box is computed."""
     assert found.masks is not None
-    masks = np.zeros((len(found), placement.height, placement.width), bool)
+    shape, patches = (placement.height, placement.width), []
     step, first = _sampling(prototypes, placement, layout)
-    last_cell = np.array(prototypes.shape[:0:-1]) - 1
-    windows = np.ceil(found.boxes - 0.5).clip(0, masks.shape[:0:-1] * 2)  # by pixels' centres
-    for mask, weights, window in zip(masks, found.masks, windows.astype(int).reshape(-1, 2, 2)):
-        (left, top), (right, bottom) = window.tolist()
+    windows = np.ceil(found.boxes - 0.5).clip(0, shape[::-1] * 2).astype(int)  # by pixels' centres
+    reaches = first + windows.reshape(-1, 2, 2) * step
+    cells = (
+        np.floor(reaches + np.array([[0], [1]]))
+        .clip(0, np.array(prototypes.shape[:0:-1]) - 1)
+        .astype(int)
+    )
+    for weights, (left, top, right, bottom), ((x0, y0), (x1, y1)), start in zip(
+        found.masks, windows.tolist(), cells.tolist(), reaches[:, 0] - cells[:, 0]
+    ):
+        pixels = np.zeros((0, 0), bool)
         if right > left and bottom > top:
-            start, end = first + window * step
-            (x0, y0), (x1, y1) = np.floor([start, end + 1]).clip(0, last_cell).astype(int)
             logits = np.einsum("c,cyx->yx", weights, prototypes[:, y0 : y1 + 1, x0 : x1 + 1])
-            size = right - left, bottom - top
-            mask[top:bottom, left:right] = _warp(logits, step, start - (x0, y0), size) > 0
-    return masks
+            pixels = _warp(logits, step, start, (right - left, bottom - top)) > 0
+        patches.append(Patch(left, top, pixels))
+    return BoxedMasks(patches, shape)
 
 
 def _sampling(planes: Array, placement: Placement, layout: ImageShape) -> tuple[Array, Array]:

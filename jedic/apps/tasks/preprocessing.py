@@ -9,8 +9,10 @@ import msgspec
 import numpy as np
 from typing_extensions import Annotated
 
-from jedic.apps.images import Image
+from jedic.apps.pixels import Image
 from jedic.arrays import Array
+from jedic.runtime.cuda.regions import INTERPOLATIONS, RegionTable
+from jedic.runtime.frames import ImageShape, Region
 
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 
@@ -52,28 +54,6 @@ class Preprocessing(msgspec.Struct, frozen=True, kw_only=True):
         return f"{self.resize}, {self.channels.upper()}, {level}{'' if std == '1' else f' / {std}'}"
 
 
-class ImageShape(NamedTuple):
-    """The sizes of a tensor that holds an image."""
-
-    channels: int
-    height: int
-    width: int
-    channels_last: bool
-
-    @classmethod
-    def of(cls, shape: tuple[int, ...] | None) -> ImageShape | None:
-        if shape is None or len(shape) != 4:
-            return None
-        if shape[1] in (1, 3):
-            return cls(shape[1], shape[2], shape[3], False)
-        return cls(shape[3], shape[1], shape[2], True) if shape[3] in (1, 3) else None
-
-    def planes(self, tensor: Array) -> Array:
-        """Return a channels x height x width view of a batch of one."""
-        planes: Array = tensor[0].transpose(2, 0, 1) if self.channels_last else tensor[0]
-        return planes
-
-
 class Placement(NamedTuple):
     """The rectangle that an image covers in the model's input. A crop's sticks out of it."""
 
@@ -95,7 +75,7 @@ class Preprocessor:
     """`gains` and `offsets` turn a level from 0 to 255 into the model's, for each channel."""
 
     def __init__(self, settings: Preprocessing, layout: ImageShape, dtype: str) -> None:
-        self.settings, self.layout = settings, layout
+        self.settings, self.layout, self.dtype = settings, layout, dtype
         mean, std = np.array([settings.mean, settings.std])[:, : layout.channels]
         self.gains, self.offsets = settings.scale / std, -mean / std
         if np.dtype(dtype).kind != "f":  # a model that takes whole numbers scales them itself
@@ -110,6 +90,9 @@ class Preprocessor:
         # In the input's own order, so that the margins are filled by runs of memory.
         row = np.tile(padding, (layout.width, 1)).T if layout.channels_last else padding[:, None]
         self._blank = np.broadcast_to(row[:, None], layout[:3])
+        self._of_levels = (
+            np.broadcast_to([self.gains, self.offsets, padding], (3, 3)).ravel().tolist()
+        )
 
     def scaled_size(self, width: int, height: int) -> tuple[int, int]:
         """Return the size that an image is scaled to, before any padding or cropping."""
@@ -138,6 +121,17 @@ class Preprocessor:
             self._write_pixels(image.pixels, rectangle, planes.transpose(1, 2, 0))
         else:
             self._write_levels(self._visible(image.pixels, *rectangle), planes)
+        return self._placement(image, rectangle)
+
+    def describe(self, image: Image, table: RegionTable, row: int) -> Placement:
+        """Have the GPU's kernel do what `write` does."""
+        rectangle, samples = self.rectangle(image.width, image.height), image.samples
+        how = INTERPOLATIONS.index(self.settings.interpolation), self.settings.channels == "rgb"
+        region = image.region or Region(samples.width, samples.height)
+        table.write(row, samples, region, rectangle, (*how, *self._of_levels))
+        return self._placement(image, rectangle)
+
+    def _placement(self, image: Image, rectangle: Rectangle) -> Placement:
         return Placement(image.width, image.height, *rectangle)
 
     def _pad_around(self, planes: Array, left: int, top: int, across: int, down: int) -> Array:

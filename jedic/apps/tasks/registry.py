@@ -124,6 +124,15 @@ def storable(settings: object) -> dict[str, Any]:
     return stored
 
 
+def read_task(settings: Mapping[str, Any]) -> Task:
+    try:
+        return msgspec.convert(settings, Task)
+    except msgspec.ValidationError as error:
+        raise InputError(
+            f"the bundle's application settings are damaged: {error}.", "Compile the model again."
+        ) from None
+
+
 def open_application(
     settings: Mapping[str, Any] | None,
     inputs: Sequence[TensorSpec],
@@ -138,12 +147,7 @@ def open_application(
 
     A class that only the settings name is never imported: they may be a stranger's.
     """
-    try:
-        stored = msgspec.convert(settings or {"name": "tensors"}, Task)
-    except msgspec.ValidationError as error:
-        raise InputError(
-            f"the bundle's application settings are damaged: {error}.", "Compile the model again."
-        ) from None
+    stored = read_task(settings or {"name": "tensors"})
     stored.options = migrations.application_options(stored.name, stored.options)
     name = _canonical(app) if app else stored.name
     if not app and ":" in name:

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
-from jedic.apps.images import Image
+from jedic.apps.pixels import Image
 from jedic.apps.results import Detections
-from jedic.apps.tasks.application import Signature, Tensors
+from jedic.apps.tasks.application import BatchOutputs, Signature, Tensors
 from jedic.apps.tasks.detector import Detector, corners, sigmoid, softmax
 from jedic.apps.tasks.faults import box_fault, score_fault
 from jedic.apps.tasks.planes import paste_masks
@@ -98,13 +97,13 @@ class TableDetector(Detector):
             angles=rows["angle"][:, 0] if "angle" in rows else None,
         )
 
-    def postprocess(self, placement: Placement, outputs: Tensors) -> Detections:
-        self._watch(outputs)
-        found = super().postprocess(placement, outputs)
+    def _completed(
+        self, found: Detections, placement: Placement, outputs: BatchOutputs, row: int
+    ) -> Detections:
         if self.prototypes is None:
             return found
-        planes = np.moveaxis(outputs[self.prototypes], self._planes_axis, 1)[0]
-        return replace(found, masks=paste_masks(found, planes, placement, self.layout))
+        planes = np.moveaxis(outputs.row(row)[self.prototypes], self._planes_axis, 1)[0]
+        return found.with_masks(paste_masks(found, planes, placement, self.layout))
 
     def _fault(self, outputs: Tensors) -> str | None:
         parts, chosen = self._read(outputs, -np.inf)

@@ -24,6 +24,8 @@ _LACKS_MEMORY = re.compile(r"out ?of ?memory|insufficient (workspace|memory)", r
 
 
 class TensorRT(TensorRTLoader, Backend):
+    legalizes = True
+
     def strongly_typed(self) -> bool:
         return open_library(self.module).strongly_typed
 

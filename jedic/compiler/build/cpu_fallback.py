@@ -1,4 +1,4 @@
-"""Divide a stage that is already written, when TensorRT refuses some of its nodes."""
+"""Divide a stage that is already written, when a back end refuses some of its nodes."""
 
 from __future__ import annotations
 
@@ -26,7 +26,12 @@ _log = logging.getLogger(__name__)
 
 
 def move_to_cpu(
-    draft: Draft, manifest: Manifest, index: int, reasons: Mapping[str, str], plugins: Sequence[str]
+    draft: Draft,
+    manifest: Manifest,
+    index: int,
+    backend: str,
+    reasons: Mapping[str, str],
+    plugins: Sequence[str],
 ) -> None:
     """Run the nodes that `reasons` names in cpu stages, and update the draft and its manifest."""
     old = manifest.stages[index]
@@ -35,7 +40,7 @@ def move_to_cpu(
     nodes = [node for node in graph.nodes if layer_of(node) is not None]
     if not any(node.name in refused for node in nodes):
         raise JedicError(
-            f"TensorRT's parser refuses stage {index}: {next(iter(reasons.values()), 'no reason')}",
+            f"{backend} refuses stage {index}: {next(iter(reasons.values()), 'no reason')}",
             "Try another --precision, or put the stage on the cpu.",
         )
     kinds = {node.name: "cpu" if node.name in refused else kind_of_stage(parent) for node in nodes}
@@ -61,7 +66,7 @@ def move_to_cpu(
 
     by_reason: dict[str, list[int]] = {}
     for node in (node for node in nodes if node.name in refused):
-        reason = f"TensorRT refuses {node.op}: {refused[node.name]}"
+        reason = f"{backend} refuses {node.op}: {refused[node.name]}"
         by_reason.setdefault(reason, []).append(layer_of(node) or 0)
     for reason, layers in by_reason.items():
         manifest.report.moves.append(Move(layers=sorted(set(layers)), to="cpu", reason=reason))

@@ -8,7 +8,6 @@ from typing import Sequence
 
 from jedic import limits
 from jedic.backends.backend import Backend
-from jedic.backends.tensorrt.builder import TensorRT, TensorRTRtx
 from jedic.board.jetson import find_board
 from jedic.bundle.draft import Draft
 from jedic.bundle.manifest import Manifest
@@ -92,7 +91,7 @@ def _usable_backend(manifest: Manifest, name: str) -> Backend:
 
 
 def find_backend(name: str) -> Backend:
-    backend = find_loader(name, {"tensorrt": TensorRT, "tensorrt-rtx": TensorRTRtx})
+    backend = find_loader(name, to_build=True)
     if not isinstance(backend, Backend):
         raise InputError(
             f"{name} cannot build plans.", "Name a subclass of jedic.backends.Backend."

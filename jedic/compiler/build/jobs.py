@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from jedic.backends.backend import Job
+from jedic.backends.backend import Backend, Job
 from jedic.bundle.manifest import Stage
 from jedic.bundle.plans import Layout
 from jedic.ir import Graph
@@ -34,14 +34,20 @@ def lowered_job(
     graph: Graph,
     layouts: Mapping[str, Layout],
     boundaries: Mapping[str, str],
-    *,
-    strongly_typed: bool,
+    backend: Backend,
 ) -> Job:
     """Write the lowered graph to the file that `blank` names, and fill in what follows from it."""
     io_types = {name: x.dtype for name, x in layouts.items() if x.dtype == boundaries.get(name)}
     layers = {node.name: layer_of(node) for node in graph.nodes}
     precision, dla = blank.stage.precision, kind_of(blank.device) == "dla"
-    lowered = lower(graph, precision, strongly_typed=strongly_typed, dla=dla, io_types=io_types)
+    lowered = lower(
+        graph,
+        precision,
+        strongly_typed=backend.strongly_typed(),
+        dla=dla,
+        io_types=io_types,
+        for_tensorrt=backend.legalizes,
+    )
     lowered.graph.save(blank.onnx)
     layouts = dict(layouts)
     for name in (name for name, dtype in io_types.items() if dtype == "int8"):

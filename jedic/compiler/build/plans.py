@@ -191,7 +191,8 @@ class PlanBuilder:
         if self._refused.issuperset(refusal.reasons):  # lowering made them, so they cannot move
             raise JedicError(message, _keep_log(index, job), "Try another --precision.")
         self._refused.update(refusal.reasons)
-        move_to_cpu(self._draft, self._manifest, index, refusal.reasons, self._libraries)
+        title = "TensorRT" if self._backend.legalizes else self._name
+        move_to_cpu(self._draft, self._manifest, index, title, refusal.reasons, self._libraries)
         self._images = find_images(self._draft.folder, self._manifest)
 
     def _report_changes(self, index: int, plan: Plan) -> None:

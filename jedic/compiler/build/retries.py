@@ -109,5 +109,4 @@ class StageBuilder:
         return True
 
     def _lowered(self, graph: Graph, layouts: Mapping[str, Layout]) -> Job:
-        strong = self._backend.strongly_typed()
-        return lowered_job(self.job, graph, layouts, self._boundaries, strongly_typed=strong)
+        return lowered_job(self.job, graph, layouts, self._boundaries, self._backend)

@@ -17,9 +17,9 @@ from jedic.errors import JedicError
 from jedic.runtime.cuda.api import open_cuda
 from jedic.runtime.cuda.arrays import Heap, pinned_array
 from jedic.runtime.cuda.driver import CudaDriver
-from jedic.runtime.driver import Stalled
 from jedic.runtime.loadables import LIMIT
 from jedic.runtime.programs import StreamProgram
+from jedic.runtime.selftest import run_stage
 
 _ALIGNMENT = 256
 _ODD_SIZES = (1, 100, 1000, 5000, 70_000)
@@ -88,12 +88,9 @@ def _run_on_each(bundle: Bundle, engines: int, contexts: int) -> None:
         streams = [StreamProgram("dla0", program) for program in programs] * contexts
         driver = CudaDriver(bundle.manifest, [streams], loaded.close, False, False)
         with closing(driver):
-            slot, event = driver.new_slot(_TIMEOUT), driver.new_event()
+            slot = driver.new_slot(_TIMEOUT)
             for stream in driver.streams[0]:
-                stream.launch(slot)
-                stream.record(event)
-                if not event.synchronize(_TIMEOUT):
-                    raise Stalled(0, _TIMEOUT)
+                run_stage(stream, slot, _TIMEOUT)
 
 
 def _gigabytes_a_second(array: Array) -> float:

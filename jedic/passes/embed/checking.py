@@ -16,7 +16,7 @@ from jedic.apps.tasks.embedding import CLASS_MAP
 from jedic.apps.tasks.preprocessing import Placement, Preprocessor
 from jedic.arrays import Array, relative_error
 from jedic.ir import Graph
-from jedic.passes.embed.pixels import take_pixels
+from jedic.passes.embed.pixels import take_frames, take_pixels
 
 _COMPARED = 20  # candidates
 
@@ -27,7 +27,9 @@ def network_input(app: Application, frame_size: tuple[int, int] | None, pixels: 
     entry = graph.add_input(spec.name, spec.static_shape or (), spec.dtype)
     with graph.append() as new:
         graph.add_output(new.op("Identity", entry))
-    take_pixels(graph, app.preprocessor, frame_size)
+    take_pixels(graph, app.preprocessor)
+    if frame_size is not None:
+        take_frames(graph, app.preprocessor, frame_size)
     (values,) = graph.run({spec.name: pixels}).values()
     return values
 
@@ -48,7 +50,7 @@ def head_error(
 def tail_error(app: Application, expected: Tensors, embedded: Application, found: Tensors) -> float:
     """Return how far one image's results are apart, in a way that ties do not disturb."""
     if isinstance(app, Detector):
-        return _candidates_error(app, expected, read_tail(found, -np.inf)[:_COMPARED])
+        return _candidates_error(app, expected, read_tail(found, -np.inf)[0][:_COMPARED])
     size = app.layout.width, app.layout.height
     whole = Placement(*size, 0, 0, *size)
     exact, result = app.postprocess(whole, expected), embedded.postprocess(whole, found)

@@ -9,7 +9,7 @@ import onnx_graphsurgeon as gs
 
 from jedic.arrays import Array
 from jedic.ir import Builder
-from jedic.ir.nodes import is_op, is_static, producer
+from jedic.ir.nodes import attributes, is_float, is_op, is_static, producer
 
 
 class Decoded(NamedTuple):
@@ -30,6 +30,9 @@ class Columns:
     def __init__(self, new: Builder, may_move: Callable[[gs.Node], bool]) -> None:
         self.new, self.op, self.may_move = new, new.op, may_move
 
+    def is_new(self, node: gs.Node) -> bool:
+        return any(node is own for own in self.new.nodes)
+
     def floats(self, tensor: gs.Tensor) -> gs.Tensor:
         return tensor if tensor.dtype == np.float32 else self.op("Cast", tensor, to=np.float32)
 
@@ -39,14 +42,28 @@ class Columns:
         return tensor if shape == tuple(tensor.shape) else self.op("Reshape", tensor, list(shape))
 
     def transposed(self, tensor: gs.Tensor) -> gs.Tensor:
-        node = self._maker(tensor, "Transpose")
-        if node is not None and list(node.attrs.get("perm", ())) == [0, 2, 1]:
-            return node.inputs[0]
-        return self.op("Transpose", tensor, perm=[0, 2, 1])
+        source = self._before_transposing(tensor)
+        return self.op("Transpose", tensor, perm=[0, 2, 1]) if source is None else source
+
+    def largest(self, scores: gs.Tensor) -> gs.Tensor:
+        """Return each row's best score. What keeps their order is then done to one column only."""
+        node = producer(scores)
+        if scores.shape[1] == 1:
+            return scores
+        if node is not None and self.is_new(node):
+            if is_op(node, "Sigmoid") or (is_op(node, "Cast") and is_float(node.inputs[0])):
+                return self.op(node.op, self.largest(node.inputs[0]), **attributes(node))
+            if is_op(node, "Mul") and node.inputs[1].shape[1] == 1:  # objectness is not negative
+                return self.op("Mul", self.largest(node.inputs[0]), node.inputs[1])
+            if (rows := self._before_transposing(scores)) is not None:
+                return self.reshaped(self.op("ReduceMax", rows, axes=[2]), 1, -1)
+        return self.op("ReduceMax", scores, axes=[1])
 
     def take(self, table: gs.Tensor, start: int, stop: int, axis: int = 1) -> gs.Tensor:
         if (start, stop) == (0, table.shape[axis]):
             return table
+        if axis == 1 and (rows := self._before_transposing(table, only_new=True)) is not None:
+            return self.transposed(self.take(rows, start, stop, 2))
         node, first = self._maker(table, "Concat"), 0
         if node is not None and node.attrs["axis"] % len(table.shape) == axis:
             for part in node.inputs:
@@ -61,11 +78,24 @@ class Columns:
         return self.join(*(self.take(table, place, place + 1) for place in places))
 
     def join(self, *tables: Any, axis: int = 1) -> gs.Tensor:
-        return tables[0] if len(tables) == 1 else self.op("Concat", *tables, axis=axis)
+        if len(tables) == 1:
+            return tables[0]
+        sources = (
+            [self._before_transposing(x, only_new=True) for x in tables] if axis == 2 else [None]
+        )
+        if all(source is not None for source in sources):
+            return self.transposed(self.op("Concat", *sources, axis=1))
+        return self.op("Concat", *tables, axis=axis)
 
     def corners(self, centres: gs.Tensor, sizes: gs.Tensor) -> gs.Tensor:
         half = self.op("Mul", sizes, 0.5)
         return self.join(self.op("Sub", centres, half), self.op("Add", centres, half))
+
+    def _before_transposing(self, table: Any, *, only_new: bool = False) -> gs.Tensor | None:
+        """Work is done on rows as the model lays them out, so that only its result is turned."""
+        node = self._maker(table, "Transpose") if isinstance(table, gs.Tensor) else None
+        is_turn = node is not None and list(node.attrs.get("perm", ())) == [0, 2, 1]
+        return node.inputs[0] if node and is_turn and (self.is_new(node) or not only_new) else None
 
     def _maker(self, tensor: gs.Tensor, op: str) -> gs.Node | None:
         node = producer(tensor)

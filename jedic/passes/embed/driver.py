@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 import onnx_graphsurgeon as gs
+from msgspec.structs import replace
 
 from jedic.apps import Application
 from jedic.apps.tasks.classify import Classify
@@ -17,15 +18,16 @@ from jedic.files import StrPath
 from jedic.ir import Graph
 from jedic.ir.names import all_tensors
 from jedic.ir.nodes import LAYER, PRECISION, STAGE, is_float, is_op, reads
-from jedic.mapping import Assignment
+from jedic.mapping import Assignment, Precision
 from jedic.options import Options, Recipe
 from jedic.passes.embed.columns import Columns
-from jedic.passes.embed.pixels import RESIZES, take_pixels
+from jedic.passes.embed.pixels import RESIZES, take_frames, take_pixels
 from jedic.passes.embed.tails import Tail, build_tail
 from jedic.passes.int8.scheme import MOVES_VALUES
-from jedic.passes.outline import Outline, outline
+from jedic.passes.outline import Outline, edges_of, embedding_of, outline
 from jedic.passes.partition.placement import (
     Phase,
+    Placed,
     as_stages,
     kind_of_stage,
     read_placement,
@@ -56,7 +58,40 @@ def embed(
     graph.refresh()
     model = outline(graph, None, app, app_options, names)
     check_embeddable(model, options)
-    add_ends(graph, model, options)
+    # A file shows only the tail's outputs. The model's own stay inside it, for `compile` to find.
+    add_ends(graph, model, options, lambda node: top_k is not None)
+    shown = {tensor.name for tensor in edges_of(graph)[1]}
+    graph.gs.outputs = [tensor for tensor in graph.outputs if tensor.name in shown]
+    graph.prune()
+
+
+def keep_inner_tensors(graph: Graph) -> None:
+    """Make outputs of the tensors that an embedded model's runtime needs, so no pass drops them."""
+    if (embedding := embedding_of(graph)) is None:
+        return
+    known = {tensor.name for tensor in all_tensors(graph.gs)}
+    spare = [name for name in embedding.spare if name in known]  # the tail may not read them all
+    resized = embedding.resized if embedding.resized in known else None
+    embedding = replace(embedding, spare=spare, resized=resized)
+    graph.metadata["application"] = storable(
+        {**graph.metadata["application"], "embedding": embedding}
+    )
+    for tensor in map(graph.tensor, embedding.inner_tensors):
+        if not graph.is_output(tensor):
+            graph.add_output(tensor)
+
+
+def separate_resizing(graph: Graph, assignments: Sequence[Assignment]) -> list[Assignment]:
+    """Give the resizing of --frame-size a stage of its own, which other pictures can skip."""
+    if (embedding := embedding_of(graph)) is None or embedding.resized is None:
+        return list(assignments)
+    own = {node.name for node in graph.extract(graph.inputs[:1], [embedding.resized]).nodes}
+    placed, first = read_placement(graph, assignments), assignments[0]
+    nodes = [node for stage in placed for node in stage.nodes if node.name in own]
+    precision: Precision = "fp32" if first.on_cpu or first.precision == "fp32" else "fp16"
+    resizing = Assignment(("cpu" if first.on_cpu else "gpu",), precision=precision, streams=1)
+    rest = (x._replace(nodes=[node for node in x.nodes if node.name not in own]) for x in placed)
+    return write_placement([Placed(resizing, nodes), *rest])
 
 
 def check_embeddable(model: Outline, options: Recipe) -> None:
@@ -69,7 +104,7 @@ def check_embeddable(model: Outline, options: Recipe) -> None:
             "application.",
             "Name one with --app; features leaves the outputs as they are.",
         )
-    if not type(app).preprocess.__module__.startswith("jedic."):
+    if app.has_own_preprocess():
         raise InputError(
             f"--embed cannot follow {name}, which has a preprocess method of its own.",
             "Describe the pre-processing by options instead, or leave --embed out.",
@@ -111,7 +146,11 @@ def add_ends(
     tail_nodes: list[gs.Node] = []
     if manifest.application_name in BUILT_IN:  # any other has a postprocess that needs the outputs
         tail, tail_nodes = _add_tail(graph, app, options.top_k, may_move)
-    head_nodes = take_pixels(graph, app.preprocessor, options.frame_size)
+    head_nodes, resized = take_pixels(graph, app.preprocessor), None
+    if options.frame_size:
+        resizing = take_frames(graph, app.preprocessor, options.frame_size)
+        head_nodes, resized = resizing + head_nodes, resizing[-1].outputs[0]
+        graph.add_output(resized)
     graph.refresh()
 
     fixed = [*_OF_LEVELS, *(_OF_RESIZING if options.frame_size else ())]
@@ -124,6 +163,8 @@ def add_ends(
         has_tail=tail is not None,
         top_k=tail.top_k if tail else 0,
         fixed=fixed,
+        spare=[tensor.name for tensor in tail.spare] if tail else [],
+        resized=resized and resized.name,
     )
     task = storable({**manifest.metadata["application"], "embedding": embedding})
     if isinstance(app, Classify) and tail is not None:
@@ -144,15 +185,19 @@ def _add_tail(
         node.attrs[LAYER] = last
     if tail.top_k:
         compute_in_fp32(new.nodes)
-    name_outputs(graph, tail.outputs)
+    if tail.leaves_out_candidates and top_k is None:  # a limit that the user has not asked for
+        tail = tail._replace(spare=[x for x in graph.outputs if tail.outputs.get(x.name) is not x])
+    name_outputs(graph, tail.outputs, tail.spare)
     return tail, [node for node in new.nodes if node.outputs]  # pruning has taken the others'
 
 
-def name_outputs(graph: Graph, outputs: Mapping[str, gs.Tensor]) -> None:
-    """Make these the graph's only outputs, under these names."""
-    graph.gs.outputs = list(outputs.values())
+def name_outputs(
+    graph: Graph, outputs: Mapping[str, gs.Tensor], kept: Sequence[gs.Tensor] = ()
+) -> None:
+    """Make these the graph's outputs, under these names, with only those `kept` after them."""
+    graph.gs.outputs = [*outputs.values(), *kept]
     graph.prune()
-    taken = {tensor.name for tensor in all_tensors(graph.gs) if not graph.is_output(tensor)}
+    taken = {t.name for t in all_tensors(graph.gs)} - {t.name for t in outputs.values()}
     for name, tensor in outputs.items():
         if name in taken:
             raise InputError(

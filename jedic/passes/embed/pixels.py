@@ -21,13 +21,11 @@ RESIZES: Mapping[str, Mapping[str, Any]] = {
 }
 
 
-def take_pixels(
-    graph: Graph, preprocessor: Preprocessor, frame_size: tuple[int, int] | None
-) -> list[gs.Node]:
-    """Put the pre-processing before the first input, and return its nodes.
+def take_pixels(graph: Graph, preprocessor: Preprocessor) -> list[gs.Node]:
+    """Put the normalisation before the first input, and return its nodes.
 
     Before:  floats -> Conv(w)
-    After:   bytes -> Cast -> Transpose -> Resize -> Pad -> Add -> Conv(w, scaled and reordered)
+    After:   bytes -> Cast -> Transpose -> Add -> Conv(w, scaled and reordered)
 
     TensorRT lets nothing but a Cast read bytes, so that comes first.
     """
@@ -45,21 +43,33 @@ def take_pixels(
             _fold(graph, node, folded, order)
         gains, offsets, order = (gains / folded)[order], (offsets / folded)[order], np.sort(order)
 
-    width, height = frame_size or (layout.width, layout.height)
-    entry.dtype, entry.shape = np.dtype(np.uint8), [entry.shape[0], height, width, layout.channels]
+    entry.dtype = np.dtype(np.uint8)
+    entry.shape = [entry.shape[0], layout.height, layout.width, layout.channels]
     with graph.insert_after(entry) as new:
         x = new.op("Cast", entry, to=np.float32)
-        is_planar = frame_size is not None or not layout.channels_last
-        x = new.op("Transpose", x, perm=[0, 3, 1, 2]) if is_planar else x
-        x = _fit(new, x, preprocessor) if frame_size else x
-        x = _scale(new, x, 1 if is_planar else 3, order, gains, offsets)
-        x = new.op("Transpose", x, perm=[0, 2, 3, 1]) if is_planar and layout.channels_last else x
+        x = x if layout.channels_last else new.op("Transpose", x, perm=[0, 3, 1, 2])
+        x = _scale(new, x, 3 if layout.channels_last else 1, order, gains, offsets)
         if dtype != np.float32:
             x = new.op("Cast", x if dtype.kind == "f" else new.op("Round", x), to=dtype.type)
     for node in new.nodes:
         node.attrs[LAYER] = 0
     if entry.name in ranges:
         ranges[x.name] = float(ranges.pop(entry.name) / folded[0])
+    return new.nodes
+
+
+def take_frames(
+    graph: Graph, preprocessor: Preprocessor, frame_size: tuple[int, int]
+) -> list[gs.Node]:
+    """Put the resizing before an input of bytes, and return its nodes. The last gives bytes too."""
+    entry = graph.inputs[0]
+    entry.shape = [entry.shape[0], *frame_size[::-1], entry.shape[3]]
+    with graph.insert_after(entry) as new:
+        x = new.op("Transpose", new.op("Cast", entry, to=np.float32), perm=[0, 3, 1, 2])
+        x = new.op("Transpose", _fit(new, x, preprocessor), perm=[0, 2, 3, 1])
+        new.op("Cast", new.op("Round", x), to=np.uint8)
+    for node in new.nodes:
+        node.attrs[LAYER] = 0
     return new.nodes
 
 
@@ -88,7 +98,7 @@ def _fit(new: Builder, x: gs.Variable, preprocessor: Preprocessor) -> gs.Variabl
         x = new.op("Slice", x, starts.tolist(), (starts + size).tolist(), [2, 3])
     if (spare := size - x.shape[2:]).any():
         before = before.clip(min=0)
-        x = new.op("Pad", x, [0, 0, *before, 0, 0, *(spare - before)], float(settings.pad))
+        x = new.op("Pad", x, [0, 0, *before, 0, 0, *(spare - before)], float(int(settings.pad)))
     return x
 
 

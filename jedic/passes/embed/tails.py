@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, Sequence
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -29,6 +29,8 @@ _FEWEST_CLASSES = 5  # for top-5 accuracy
 class Tail(NamedTuple):
     outputs: dict[str, gs.Tensor]  # by the names that they are to have
     top_k: int = 0
+    leaves_out_candidates: bool = False
+    spare: Sequence[gs.Tensor] = ()  # the model's outputs, where they are kept to find those
 
 
 def build_tail(columns: Columns, graph: Graph, app: Application, top_k: int | None) -> Tail | None:
@@ -60,21 +62,21 @@ def best_candidates(columns: Columns, decoded: Decoded, top_k: int) -> Tail:
     each_class = classes > 1 and not decoded.best_class
     pairs = boxes * (classes if each_class else 1)
     top_k = min(top_k, pairs)
-    best = op("ReduceMax", decoded.scores, axes=[1], keepdims=0)
+    best = columns.reshaped(columns.largest(decoded.scores), -1)
     scores, index = new.ops("TopK", 2, best, [min(top_k + 1, boxes)])
     if each_class:
-        among = Rows(new, index, columns.may_move).gather(decoded.scores, 2)
+        among = Rows(new, index, columns.is_new).of(decoded.scores, 2)
         among = columns.reshaped(columns.transposed(among), -1)
         scores, pair = new.ops("TopK", 2, among, [min(top_k + 1, pairs)])
         pair = columns.take(pair, 0, top_k)
         place = op("Div", pair, classes)
         label = op("Sub", pair, op("Mul", place, classes))
         index = op("GatherElements", index, place, axis=1)
-    rows = Rows(new, columns.take(index, 0, top_k), columns.may_move)
+    rows = Rows(new, chosen := columns.take(index, 0, top_k), columns.may_move)
     if decoded.classes is not None:
         label = rows.of(decoded.classes, 2)
     elif not each_class:
-        label = op("ArgMax", rows.gather(decoded.scores, 2), axis=1)
+        label = op("ArgMax", Rows(new, chosen, columns.is_new).of(decoded.scores, 2), axis=1)
 
     last = columns.take(scores, 0, top_k), columns.floats(label)
     table = columns.join(rows.of(decoded.corners, 2), *(columns.reshaped(x, 1, -1) for x in last))
@@ -85,7 +87,7 @@ def best_candidates(columns: Columns, decoded: Decoded, top_k: int) -> Tail:
         outputs[names.KEYPOINTS] = op("Transpose", rows.of(decoded.keypoints, 3), perm=[0, 3, 1, 2])
     if decoded.angles is not None:
         outputs[names.ANGLES] = columns.reshaped(rows.of(decoded.angles, 2), -1)
-    return Tail(outputs, top_k)
+    return Tail(outputs, top_k, top_k < pairs)
 
 
 def probabilities(columns: Columns, output: gs.Tensor, app: Classify) -> gs.Tensor:

@@ -8,7 +8,6 @@ from typing import Iterable, Mapping, Sequence
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from jedic.apps.tasks.preprocessing import ImageShape
 from jedic.arrays import Array
 from jedic.bundle.report import PrecisionFallback
 from jedic.errors import JedicError
@@ -16,6 +15,7 @@ from jedic.ir import Graph
 from jedic.ir.nodes import PRECISION, elements, is_float, is_op, layer_of, reads, writes
 from jedic.ir.observing import Observer
 from jedic.ir.work import macs
+from jedic.runtime.frames import ImageShape
 
 FP16_MAX = float(np.finfo(np.float16).max)
 _LARGEST_WHOLE_NUMBER = 2048

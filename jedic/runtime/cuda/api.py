@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 import threading
+from contextlib import suppress
 from functools import lru_cache
 from importlib import import_module
 from types import ModuleType
@@ -15,6 +16,8 @@ from jedic.board.jetson import find_board
 from jedic.errors import JedicError, Unavailable, first_line
 
 LEGACY_STREAM = 1  # cudaStreamLegacy, which orders itself with the caller's ordinary streams
+
+_IN_JETPACK_5 = {"runtime": "cudart", "driver": "cuda", "nvrtc": "nvrtc"}
 
 _log = logging.getLogger(__name__)
 
@@ -119,7 +122,7 @@ class Cuda:
         return True
 
     def synchronize(self, stream: Any) -> None:
-        """Wait for a stream, however long that takes. `Waiters` can time out."""
+        """Wait for a stream, however long that takes."""
         self._call("cudaStreamSynchronize", stream)
 
     # Graphs
@@ -176,12 +179,14 @@ class Cuda:
 def open_cuda() -> Cuda:
     """Return the GPU, or raise Unavailable with the command that fixes what is missing."""
     prepare_environment()
-    for name in ("cuda.bindings.runtime", "cuda.cudart"):  # the second serves JetPack 5
-        try:
-            runtime = import_module(name)
-        except ImportError:
-            continue
-        return _open(runtime)
+    return _open(bindings("runtime"))
+
+
+def bindings(part: str) -> ModuleType:
+    """Import those of the "runtime", the "driver" or "nvrtc"."""
+    for name in (f"cuda.bindings.{part}", f"cuda.{_IN_JETPACK_5[part]}"):
+        with suppress(ImportError):
+            return import_module(name)
     raise Unavailable(
         "CUDA's Python bindings are not installed.", f"Install them with: {bindings_command()}"
     )

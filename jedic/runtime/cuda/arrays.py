@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 import weakref
-from typing import Any, Sequence
+from typing import Any, Mapping, Sequence
 
 import numpy as np
 
 from jedic.arrays import Array
-from jedic.runtime.cuda.api import Cuda
+from jedic.runtime.cuda.api import LEGACY_STREAM, Cuda, open_cuda
 
 
 class Heap:
@@ -61,7 +61,7 @@ class DeviceArray:
         self.dtype: np.dtype[Any] = np.dtype(dtype)
         self.address = address
         self.capacity = capacity  # bytes at the address, padding included
-        self._heap = heap
+        self.heap = heap
         self._base: DeviceArray | None = None
 
     @property
@@ -80,7 +80,7 @@ class DeviceArray:
         taken = range(self.shape[0])[rows]
         each = math.prod(self.shape[1:]) * self.dtype.itemsize
         shape, address = (len(taken), *self.shape[1:]), self.address + taken.start * each
-        view = DeviceArray(self._heap, shape, self.dtype, address, len(taken) * each)
+        view = DeviceArray(self.heap, shape, self.dtype, address, len(taken) * each)
         view._base = self
         return view
 
@@ -89,20 +89,20 @@ class DeviceArray:
         if nbytes > self.capacity or not self.address:
             # Doubling bounds what is left behind, which cannot be freed without a stall.
             capacity = max(nbytes, 2 * self.capacity)
-            self.address, self.capacity = self._heap.allocate(capacity), capacity
+            self.address, self.capacity = self.heap.allocate(capacity), capacity
         return self.address
 
     def copy(self) -> DeviceArray:
         """Return a copy that lives as long as the caller keeps it."""
-        owned = DeviceArray(self._heap, self.shape, self.dtype, capacity=self.nbytes)
-        owned.address = self._heap.lend(owned, self.nbytes)
-        self._heap.cuda.copy_now(owned.address, self.address, self.nbytes)
+        owned = DeviceArray(self.heap, self.shape, self.dtype, capacity=self.nbytes)
+        owned.address = self.heap.lend(owned, self.nbytes)
+        self.heap.cuda.copy_now(owned.address, self.address, self.nbytes)
         return owned
 
     def numpy(self) -> Array:
         """Return a copy on the host."""
         array = np.empty(self.shape, self.dtype)
-        self._heap.cuda.copy_now(array.ctypes.data, self.address, self.nbytes)
+        self.heap.cuda.copy_now(array.ctypes.data, self.address, self.nbytes)
         return array
 
 
@@ -124,3 +124,15 @@ def pinned_array(cuda: Cuda, shape: Sequence[int], dtype: str, capacity: int) ->
     memory = np.asarray(_Pinned(cuda, max(capacity, 1)))
     memory[:] = 0
     return np.ndarray(shape, dtype, memory)
+
+
+def download(interface: Mapping[str, Any]) -> Array:
+    """Return a host copy of anything with a `__cuda_array_interface__`, after its stream's work."""
+    shape, dtype = tuple(interface["shape"]), np.dtype(interface["typestr"])
+    strides = interface.get("strides") or np.empty(shape, dtype).strides
+    reaches = [(size - 1) * stride for size, stride in zip(shape, strides)]
+    before = -sum(reach for reach in reaches if reach < 0)
+    memory = np.empty(sum(map(abs, reaches)) + dtype.itemsize, np.uint8)
+    source, stream = interface["data"][0] - before, interface.get("stream") or LEGACY_STREAM
+    open_cuda().copy_now(memory.ctypes.data, source, memory.nbytes, stream)
+    return np.ndarray(shape, dtype, memory, before, strides)

@@ -10,15 +10,15 @@ import msgspec
 
 from jedic.bundle.manifest import Manifest
 from jedic.bundle.plans import Layout
-from jedic.errors import JedicError
+from jedic.errors import JedicError, Unavailable
 from jedic.mapping import kind_of
 from jedic.runtime.cuda.api import LEGACY_STREAM, CudaError, open_cuda
 from jedic.runtime.cuda.arrays import Heap
-from jedic.runtime.cuda.lanes import CudaFence, DeviceLane, HostLane, Origin
+from jedic.runtime.cuda.regions import RegionKernel, RegionTable, can_fill
 from jedic.runtime.cuda.slots import CudaSlot, Need, Tensor
-from jedic.runtime.cuda.waiters import Waiters
+from jedic.runtime.cuda.streams import CudaFence, DeviceStream, Origin
+from jedic.runtime.driver import HostStream, Stream
 from jedic.runtime.programs import CudaProgram, HostProgram, Program, StreamProgram
-from jedic.runtime.streams import Lane, ThreadEvent, ThreadStream, stop_streams
 
 
 class CudaDriver:
@@ -38,65 +38,83 @@ class CudaDriver:
         self._cuda = open_cuda()
         self._heap = Heap(self._cuda)
         self._cuda_streams: list[Any] = []
-        self._waiters = Waiters(self._cuda, self._new_cuda_stream)
         self._events: list[Any] = []
-        self._lanes: list[DeviceLane] = []
+        self._on_devices: list[DeviceStream] = []
         self._slots: list[CudaSlot] = []
-        self.streams: list[list[ThreadStream]] = [[] for _ in stages]
+        self._kernel: RegionKernel | None = None
+        self._absence: Unavailable | None = None
+        self.streams: list[list[Stream]] = [[] for _ in stages]
         try:
             self._cuda.sleep_while_waiting()
-            self._waiters.add()  # ahead of the first frame
             self._origin = self._set_clocks() if timed else None
             for index, placed in enumerate(stages):
                 for number, (device, program) in enumerate(placed):
-                    lane = self._new_lane(index, program)
-                    self.streams[index].append(ThreadStream(index, device, number, lane))
+                    self.streams[index].append(self._new_stream((index, device, number), program))
+            self._load_kernel()
         except BaseException:
             self.close()
             raise
 
+    def region_kernel(self) -> RegionKernel | None:
+        if self._absence is not None:
+            raise Unavailable(self._absence.message, *self._absence.hints)
+        return self._kernel
+
     def new_slot(self, timeout: float) -> CudaSlot:
+        waiting, manifest = self._new_cuda_stream(), self._manifest
         fences = [
-            CudaFence(self._cuda, self._waiters, self._new_cuda_event, self._origin)
-            for _ in self.streams
+            CudaFence(self._cuda, waiting, self._new_cuda_event, self._origin) for _ in self.streams
         ]
-        slot = CudaSlot(self._manifest, self._device_outputs, fences)
+        slot = CudaSlot(manifest, self._device_outputs, fences)
         self._slots.append(slot)
         for need in self._needs:
             slot.tensors[need.spec.name] = tensor = Tensor(self._heap, need)
             tensor.allocate()
-        for lane in self._lanes:
-            lane.prepare(slot, timeout)
+        if self._kernel is not None:
+            entry, event = manifest.picture_input, self._new_cuda_event()
+            target, stage = slot.tensors[entry.name].device, manifest.first_reader(entry)
+            slot.regions = RegionTable(self._kernel, target, event, stage)
+        for stream in self._on_devices:
+            stream.prepare(slot, timeout)
         return slot
 
-    def new_event(self) -> ThreadEvent:
-        return ThreadEvent()
-
     def close(self) -> None:
-        stop_streams(self.streams)
         for stream in self._cuda_streams:
             with suppress(CudaError):  # after a fault, nothing runs any more
                 self._cuda.synchronize(stream)
-        self._waiters.close()
-        for lane in self._lanes:
-            lane.destroy_graphs()
+        for stream in self._on_devices:
+            stream.destroy_graphs()
         self._unload()
         for slot in self._slots:
             for tensor in slot.tensors.values():
                 tensor.drop_host_memory()
+            slot.regions = None
+        if self._kernel is not None:
+            self._kernel.close()
         self._heap.close()
         while self._events:
             self._cuda.destroy_event(self._events.pop())
         while self._cuda_streams:
             self._cuda.destroy_stream(self._cuda_streams.pop())
 
-    def _new_lane(self, index: int, program: Program) -> Lane:
-        stage = self._manifest.stages[index]
+    def _new_stream(self, place: tuple[int, str, int], program: Program) -> Stream:
+        stage = self._manifest.stages[place[0]]
         if isinstance(program, HostProgram):
-            return HostLane(stage, program)
-        stream = self._new_cuda_stream()
-        self._lanes.append(lane := DeviceLane(self._heap, index, stage, program, stream))
-        return lane
+            return HostStream(*place, stage, program)
+        stream = DeviceStream(place, stage, program, self._heap, self._new_cuda_stream())
+        self._on_devices.append(stream)
+        return stream
+
+    def _load_kernel(self) -> None:
+        """It serves a bundle with an application, whose pictures only devices read."""
+        if self._manifest.application_name == "tensors":
+            return
+        (need,) = (x for x in self._needs if x.spec.name == self._manifest.picture_input.name)
+        if need.layout is not None and not need.host_reads and can_fill(need.spec, need.layout):
+            try:
+                self._kernel = RegionKernel(self._heap, self._new_cuda_stream())
+            except Unavailable as absence:  # it matters only once pictures come
+                self._absence = absence.with_traceback(None)
 
     def _new_cuda_stream(self) -> Any:
         self._cuda_streams.append(stream := self._cuda.new_stream())
@@ -117,7 +135,7 @@ def _needs(
     manifest: Manifest, stages: Sequence[Sequence[StreamProgram]], device_outputs: bool
 ) -> list[Need]:
     layouts: dict[str, Layout] = {}
-    written = {tensor.name for tensor in manifest.inputs}  # on the host
+    written = {tensor.name for tensor in (*manifest.inputs, *manifest.resized)}  # on the host
     read = set() if device_outputs else {tensor.name for tensor in manifest.outputs}
     for stage, placed in zip(manifest.stages, stages):
         for device, program in placed:

@@ -12,11 +12,13 @@ from typing import Any, Mapping, NamedTuple, Sequence
 import numpy as np
 
 from jedic.arrays import Array
-from jedic.bundle.manifest import Manifest, TensorSpec
+from jedic.bundle.manifest import Manifest, Stage, TensorSpec
 from jedic.bundle.plans import VECTOR_WIDTHS, Layout, padded_shape
 from jedic.errors import InputError
 from jedic.runtime.cuda.api import LEGACY_STREAM
 from jedic.runtime.cuda.arrays import DeviceArray, Heap, pinned_array
+from jedic.runtime.cuda.regions import RegionTable
+from jedic.runtime.programs import HostProgram
 
 
 class Need(NamedTuple):
@@ -78,9 +80,11 @@ class Tensor:
                 self._heap.cuda.copy(self.device.address, source, self._pinned.nbytes, stream)
         self.on_device = True
 
-    def device_wrote(self, stream: Any) -> None:
-        """Queue the copy that the host will need, behind the work that writes the tensor."""
+    def device_wrote(self) -> None:
         self.on_device = self._written_by_device = True
+
+    def download(self, stream: Any) -> None:
+        """Queue the copy that the host will need, behind the work that writes the tensor."""
         if self._need.host_reads and self._pinned is not None and not self._mapped:
             to = self._pinned.ctypes.data
             self._heap.cuda.copy(to, self.device.address, self._pinned.nbytes, stream)
@@ -144,15 +148,36 @@ class CudaSlot:
         self._manifest, self._device_outputs = manifest, device_outputs
         self.tensors: dict[str, Tensor] = {}
         self.fences = fences  # one for each stage
+        self.regions: RegionTable | None = None
 
-    def inputs(self) -> dict[str, Array]:
+    def inputs(self, *, resized: bool = False) -> dict[str, Array]:
         arrays = {}
-        for spec in self._manifest.inputs:
+        for spec in self._manifest.entries(resized=resized):
             tensor = self.tensors[spec.name]
             assert tensor.host is not None
             tensor.host_wrote(tensor.host)
             arrays[spec.name] = tensor.host
+        if self.regions is not None:
+            self.regions.clear()
         return arrays
+
+    def await_regions(self, stream: Any) -> None:
+        """If the kernel is to fill the picture's tensor, hold a stream until its frames are up."""
+        if self.regions is not None and self.regions.frames:
+            self.tensors[self._manifest.picture_input.name].on_device = True
+            self.regions.await_frames(stream)
+
+    def run_on_host(self, stage: Stage, program: HostProgram) -> None:
+        arrays = {tensor.name: self.tensors[tensor.name].read_on_host() for tensor in stage.inputs}
+        for spec in stage.outputs:
+            if (
+                spec.static_shape is not None
+                and (buffer := self.tensors[spec.name].host) is not None
+            ):
+                arrays[spec.name] = buffer
+        program.run(arrays)
+        for spec in stage.outputs:
+            self.tensors[spec.name].host_wrote(arrays[spec.name])
 
     def copy_from_device(self, name: str, interface: Mapping[str, Any]) -> None:
         self.tensors[name].copy_from_device(interface)

@@ -13,21 +13,23 @@ from jedic.bundle.reader import Bundle
 from jedic.errors import JedicError, Unavailable
 from jedic.runtime.host.openvino import OpenVinoProgram
 from jedic.runtime.host.sessions import Session
+from jedic.runtime.programs import HostProgram
 
 # Relative L2. Integer sums round some values the other way, and each is a whole step.
 _FLOAT_TOLERANCE, _INT8_TOLERANCE, _RANKED_TOLERANCE = 1e-3, 0.25, 0.5
 _NEAR_TIES = 0.05  # the share of whole numbers that a last bit may change
 
 
-def cross_check(program: OpenVinoProgram, bundle: Bundle, stage: Stage) -> None:
+def cross_check(program: HostProgram, bundle: Bundle, stage: Stage) -> None:
     """Raise Unavailable if the results differ. The frame is the self-test's, if there is one."""
     if not (expected := bundle.self_test() or _reference_run(bundle, stage)):
         return
     arrays = {t.name: np.array(expected[t.name], order="C") for t in stage.inputs}
     arrays.update((t.name, np.zeros_like(expected[t.name], order="C")) for t in stage.outputs)
     program.run(arrays)
+    ranks = isinstance(program, OpenVinoProgram) and program.ranks
     for name in (tensor.name for tensor in stage.outputs):
-        if _differs(arrays[name], expected[name], stage.precision == "int8", program.ranks):
+        if _differs(arrays[name], expected[name], stage.precision == "int8", ranks):
             raise Unavailable(f"on OpenVINO, {name!r} differs from the reference for a test frame.")
 
 

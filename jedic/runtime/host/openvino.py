@@ -6,25 +6,33 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, Iterator, MutableMapping
+from typing import Any, Iterator, MutableMapping, Sequence
 
 import numpy as np
 
 from jedic.arrays import Array
 from jedic.board.cpu import int8_sums_saturate
-from jedic.bundle.manifest import Stage
+from jedic.bundle.manifest import Manifest, Stage
 from jedic.errors import Unavailable, first_line
 from jedic.files import utf8_path
 from jedic.runtime.host.libraries import import_openvino
-from jedic.runtime.programs import HostProgram
+from jedic.runtime.programs import CpuLoader, HostProgram
 
 _NARROWED = ("float64", "int64", "uint64", "uint32")  # it computes in float32 and int32
+
+
+class OpenVinoLoader(CpuLoader):
+    def check(self, manifest: Manifest) -> None:
+        import_openvino()
+
+    def load(self, plan: Path, stage: Stage, device: str, plugins: Sequence[Path]) -> HostProgram:
+        return OpenVinoProgram(plan, stage, self.threads)
 
 
 class OpenVinoProgram(HostProgram):
     """Works on the slots' own arrays. Raises Unavailable for a stage that it cannot run."""
 
-    def __init__(self, folder: Path, stage: Stage, threads: int) -> None:
+    def __init__(self, file: Path, stage: Stage, threads: int) -> None:
         _check_stage(stage)
         openvino, streams = import_openvino(), stage.stream_devices().count("cpu")
         settings = {
@@ -34,7 +42,7 @@ class OpenVinoProgram(HostProgram):
             "INFERENCE_NUM_THREADS": str(streams * threads),
             "ENABLE_CPU_PINNING": "NO",  # other stages and the workers share the cores
         }
-        core, file = _core(), folder / (stage.reference or stage.onnx)
+        core = _core()
         with _refusals(), utf8_path(file) as path:
             graph = core.read_model(path)
             kinds = {node.get_type_name() for node in graph.get_ops()}

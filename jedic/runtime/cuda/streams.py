@@ -1,9 +1,8 @@
-"""What one stream's thread does to run a stage on a device, or on the host beside devices."""
+"""A stage on a CUDA stream, which is a queue already and needs no thread."""
 
 from __future__ import annotations
 
 import logging
-import math
 from typing import Any, Callable, Mapping, NamedTuple
 
 from jedic.bundle.manifest import Stage
@@ -11,9 +10,8 @@ from jedic.errors import JedicError, first_line
 from jedic.runtime.cuda.api import Cuda, CudaError
 from jedic.runtime.cuda.arrays import DeviceArray, Heap
 from jedic.runtime.cuda.slots import CudaSlot
-from jedic.runtime.cuda.waiters import Waiters
-from jedic.runtime.driver import Stalled
-from jedic.runtime.programs import CudaProgram, HostProgram
+from jedic.runtime.driver import Fence, Stream, await_stage
+from jedic.runtime.programs import CudaProgram, Enqueue
 
 _log = logging.getLogger(__name__)
 
@@ -29,20 +27,25 @@ class CudaFence:
     """The events around one stage's work in one slot. Only a timed pipeline has a start."""
 
     def __init__(
-        self, cuda: Cuda, waiters: Waiters, new_event: Callable[[], Any], origin: Origin | None
+        self, cuda: Cuda, waiting: Any, new_event: Callable[[], Any], origin: Origin | None
     ) -> None:
-        self._cuda, self._waiters, self._origin = cuda, waiters, origin
+        self._cuda, self._waiting, self._origin = cuda, waiting, origin
         self.start = None if origin is None else new_event()
         self.end = new_event()
 
-    def wait(self, timeout: float) -> bool:
+    def has_passed(self) -> bool:
         try:
-            return self._waiters.wait(self.end, timeout)
-        except CudaError as error:  # it may come from any work in flight, so no stage is named
-            raise JedicError(
-                f"the device failed while it ran a frame: {error.message}",
-                "CUDA cannot recover in this process. To find the stage, run: jedic verify BUNDLE",
-            ) from None
+            return self._cuda.has_passed(self.end)
+        except CudaError as error:
+            raise _device_fault(error) from None
+
+    def wait(self) -> None:
+        """Wait on the slot's own stream: before 12.9.1, cudaEventSynchronize keeps the GIL."""
+        try:
+            self._cuda.make_wait(self._waiting, self.end)
+            self._cuda.synchronize(self._waiting)
+        except CudaError as error:
+            raise _device_fault(error) from None
 
     def times(self) -> tuple[float, float]:
         assert self._origin is not None
@@ -51,12 +54,27 @@ class CudaFence:
         return end - self._cuda.seconds_between(self.start, self.end), end
 
 
-class DeviceLane:
+def _device_fault(error: CudaError) -> JedicError:
+    """It may come from any work in flight, so no stage is named."""
+    return JedicError(
+        f"the device failed while it ran a frame: {error.message}",
+        "CUDA cannot recover in this process. To find the stage, run: jedic verify BUNDLE",
+    )
+
+
+class DeviceStream(Stream):
+    """Where it can, it replays the region kernel, the engine and the downloads as one graph."""
+
     def __init__(
-        self, heap: Heap, index: int, stage: Stage, program: CudaProgram, stream: Any
+        self,
+        place: tuple[int, str, int],
+        stage: Stage,
+        program: CudaProgram,
+        heap: Heap,
+        stream: Any,
     ) -> None:
-        self._heap, self._cuda, self._stream = heap, heap.cuda, stream
-        self._index, self._program = index, program
+        super().__init__(*place)
+        self._heap, self._cuda, self._stream, self._program = heap, heap.cuda, stream, program
         self._inputs = [tensor.name for tensor in stage.inputs]
         self._outputs = [tensor.name for tensor in stage.outputs]
         self._enqueue = program.new_context(int(stream))
@@ -79,23 +97,23 @@ class DeviceLane:
         if self._graphs and self._program.context_for_each_graph:
             enqueue = self._program.new_context(int(self._stream))
         enqueue(arrays)  # TensorRT puts off set-up until a run, and that cannot be captured
-        fence: CudaFence = slot.fences[self._index]
+        fence: CudaFence = slot.fences[self.stage]
         self._cuda.record(fence.end, self._stream)
-        if not fence.wait(timeout):
-            raise Stalled(self._index, timeout)
+        await_stage(fence, self.stage, timeout)
         try:
-            self._graphs[slot] = self._cuda.capture(self._stream, lambda: enqueue(arrays))
+            self._graphs[slot] = self._cuda.capture(self._stream, lambda: self._work(slot, enqueue))
         except JedicError as error:
             self._captures = False
             self.destroy_graphs()  # the first one's context now serves every slot
-            _log.info("stage %d runs without a CUDA graph: %s", self._index, first_line(error))
+            _log.info("stage %d runs without a CUDA graph: %s", self.stage, first_line(error))
 
-    def wait(self, fence: CudaFence) -> None:
-        self._cuda.make_wait(self._stream, fence.end)
-
-    def launch(self, slot: CudaSlot) -> CudaFence:
-        fence: CudaFence = slot.fences[self._index]
+    def _issue(self, slot: CudaSlot, after: Fence | None) -> CudaFence:
+        fence: CudaFence = slot.fences[self.stage]
         self._cuda.attach_thread()
+        if isinstance(after, CudaFence):
+            self._follow(after)
+        if slot.regions is not None and slot.regions.stage == self.stage:
+            slot.await_regions(self._stream)
         if fence.start is not None:
             self._cuda.record(fence.start, self._stream)
         for name in self._inputs:
@@ -103,11 +121,21 @@ class DeviceLane:
         if slot in self._graphs:
             self._cuda.launch_graph(self._graphs[slot], self._stream)
         else:
-            self._enqueue_with_copies(self._arrays(slot))
+            self._work(slot, self._enqueue_with_copies)
         for name in self._outputs:
-            slot.tensors[name].device_wrote(self._stream)
+            slot.tensors[name].device_wrote()
         self._cuda.record(fence.end, self._stream)
         return fence
+
+    def _follow(self, fence: CudaFence) -> None:
+        self._cuda.make_wait(self._stream, fence.end)
+
+    def _work(self, slot: CudaSlot, enqueue: Enqueue) -> None:
+        if slot.regions is not None and slot.regions.stage == self.stage:
+            slot.regions.enqueue(self._stream)
+        enqueue(self._arrays(slot))
+        for name in self._outputs:
+            slot.tensors[name].download(self._stream)
 
     def destroy_graphs(self) -> None:
         while self._graphs:
@@ -126,21 +154,3 @@ class DeviceLane:
     def _copy(self, to: DeviceArray, source: DeviceArray) -> None:
         to.shape = source.shape
         self._cuda.copy(to.reserve(source.capacity), source.address, source.capacity, self._stream)
-
-
-class HostLane:
-    def __init__(self, stage: Stage, program: HostProgram) -> None:
-        self._stage, self._program = stage, program
-
-    def wait(self, fence: CudaFence) -> None:
-        fence.wait(math.inf)  # the scheduler's wait for the whole batch has the timeout
-
-    def launch(self, slot: CudaSlot) -> None:
-        arrays = {t.name: slot.tensors[t.name].read_on_host() for t in self._stage.inputs}
-        for spec in self._stage.outputs:
-            buffer = slot.tensors[spec.name].host
-            if spec.static_shape is not None and buffer is not None:
-                arrays[spec.name] = buffer
-        self._program.run(arrays)
-        for spec in self._stage.outputs:
-            slot.tensors[spec.name].host_wrote(arrays[spec.name])

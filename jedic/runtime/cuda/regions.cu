@@ -1,0 +1,126 @@
+// Fill the rows of a batch from regions of frames: convert, crop, resize, pad and normalise.
+// Each step rounds to a byte where OpenCV's does, so that the two agree within one grey level.
+
+enum Interpolation { LINEAR, CUBIC, NEAREST, CORNERS_ALIGNED };
+enum Type { FLOAT32, FLOAT16, UINT8, INT8 };
+
+struct Row {  // as regions.py packs it
+    // The frame. Its channels are blue, green and red, or Y, U and V.
+    unsigned long long first[3];  // each channel's first sample; 0 leaves the row as it is
+    int pitch[3], step[3];        // bytes to the next sample below, and to the right
+    int frame_width, frame_height;
+    int is_yuv, black, luma, v_red, u_green, v_green, u_blue;  // the last five times 2^20
+    // The region, and the place in the frame of its first pixel.
+    int width, height;
+    float x, y, cosine, sine;
+    // The rectangle that it covers in the row, which may stick out.
+    int left, top, scaled_width, scaled_height;
+    int interpolation, is_rgb;
+    float gain[3], offset[3], pad[3];
+};
+
+struct Colour {
+    float level[3];  // blue, green, red
+};
+
+__device__ int clamped(int value, int highest) {
+    return value < 0 ? 0 : value > highest ? highest : value;
+}
+
+__device__ Colour as_bytes(Colour colour) {
+    for (int c = 0; c < 3; c++) colour.level[c] = clamped((int)floorf(colour.level[c] + 0.5f), 255);
+    return colour;
+}
+
+__device__ void accumulate(Colour& sum, const Colour& colour, float weight) {
+    for (int c = 0; c < 3; c++) sum.level[c] += weight * colour.level[c];
+}
+
+__device__ Colour frame_pixel(const Row& row, int x, int y) {
+    int sample[3];
+    for (int c = 0; c < 3; c++) {
+        int shift = row.is_yuv && c;  // U and V have a sample for each 2 x 2 pixels
+        long long offset = (long long)(y >> shift) * row.pitch[c];
+        offset += (long long)(x >> shift) * row.step[c];
+        sample[c] = *(const unsigned char*)(row.first[c] + offset);
+    }
+    if (row.is_yuv) {
+        int luma = clamped(sample[0] - row.black, 255) * row.luma + (1 << 19);
+        int u = sample[1] - 128, v = sample[2] - 128;
+        sample[0] = clamped((luma + row.u_blue * u) >> 20, 255);
+        sample[1] = clamped((luma - row.u_green * u - row.v_green * v) >> 20, 255);
+        sample[2] = clamped((luma + row.v_red * v) >> 20, 255);
+    }
+    return Colour{{(float)sample[0], (float)sample[1], (float)sample[2]}};
+}
+
+// A region repeats its own edge. One that is turned may leave the frame, and is black there.
+__device__ Colour region_pixel(const Row& row, int column, int line) {
+    column = clamped(column, row.width - 1), line = clamped(line, row.height - 1);
+    float x = row.x + row.cosine * column - row.sine * line;
+    float y = row.y + row.sine * column + row.cosine * line;
+    int left = (int)floorf(x), top = (int)floorf(y);
+    Colour sum = {};
+    for (int j = top; j <= top + (y > top); j++)
+        for (int i = left; i <= left + (x > left); i++)
+            if (i >= 0 && j >= 0 && i < row.frame_width && j < row.frame_height)
+                accumulate(sum, frame_pixel(row, i, j), (1 - fabsf(x - i)) * (1 - fabsf(y - j)));
+    return as_bytes(sum);
+}
+
+// Where a pixel of the scaled region lies in the region, along one axis.
+__device__ float source_of(int place, int scaled, int size, int interpolation) {
+    if (interpolation == NEAREST) return (float)floor(place * (1 / ((double)scaled / size)));
+    if (interpolation == CORNERS_ALIGNED) return scaled > 1 ? place * (size - 1.0f) / (scaled - 1) : 0;
+    return (place + 0.5f) * size / scaled - 0.5f;
+}
+
+__device__ float weight_at(float distance, int interpolation) {
+    float d = fabsf(distance);
+    if (interpolation != CUBIC) return 1 - d;
+    return d <= 1 ? (1.25f * d - 2.25f) * d * d + 1 : ((3.75f - 0.75f * d) * d - 6) * d + 3;
+}
+
+__device__ Colour scaled_pixel(const Row& row, int column, int line) {
+    float x = source_of(column, row.scaled_width, row.width, row.interpolation);
+    float y = source_of(line, row.scaled_height, row.height, row.interpolation);
+    int left = (int)floorf(x), top = (int)floorf(y), reach = row.interpolation == CUBIC;
+    Colour sum = {};
+    for (int j = top - reach; j <= top + reach + (y > top); j++)
+        for (int i = left - reach; i <= left + reach + (x > left); i++) {
+            float weight = weight_at(x - i, row.interpolation) * weight_at(y - j, row.interpolation);
+            accumulate(sum, region_pixel(row, i, j), weight);
+        }
+    return as_bytes(sum);
+}
+
+// NVRTC has no cuda_fp16.h unless the whole toolkit is installed.
+__device__ unsigned short as_half(float value) {
+    unsigned bits = __float_as_uint(value * 1.92592994e-34f);  // 2^-112 moves the exponent's bias
+    unsigned magnitude = bits & 0x7fffffff;
+    return (bits >> 16 & 0x8000) | (magnitude + 0xfff + (magnitude >> 13 & 1)) >> 13;
+}
+
+extern "C" __global__ void fill_rows(
+    const Row* rows, void* batch, int width, int height, int channels, int channels_last, int type
+) {
+    const Row& row = rows[blockIdx.z];
+    int x = blockIdx.x * blockDim.x + threadIdx.x, y = blockIdx.y * blockDim.y + threadIdx.y;
+    if (x >= width || y >= height || !row.first[0]) return;
+
+    int column = x - row.left, line = y - row.top;
+    bool is_inside = column >= 0 && line >= 0 && column < row.scaled_width && line < row.scaled_height;
+    Colour colour = is_inside ? scaled_pixel(row, column, line) : Colour{};
+    const float* level = colour.level;
+    float grey = floorf((3735 * level[0] + 19235 * level[1] + 9798 * level[2] + 16384) / 32768);
+
+    for (int c = 0; c < channels; c++) {
+        float byte = channels == 1 ? grey : level[row.is_rgb ? 2 - c : c];
+        float value = is_inside ? byte * row.gain[c] + row.offset[c] : row.pad[c];
+        long long place = channels_last ? (y * width + x) * channels + c : (c * height + y) * width + x;
+        place += (long long)blockIdx.z * channels * height * width;
+        if (type == FLOAT32) ((float*)batch)[place] = value;
+        else if (type == FLOAT16) ((unsigned short*)batch)[place] = as_half(value);
+        else ((unsigned char*)batch)[place] = (unsigned char)(int)value;
+    }
+}
