@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 from typing import Any
@@ -12,12 +11,10 @@ from typing import Any
 import jedic
 from benchmarks.int8 import MODELS
 from benchmarks.measuring import Cost, cost_of, interleave
+from benchmarks.release import CHECKOUT, RELEASE, unpack_release
 from benchmarks.reporting import heading, judge, line, ratios, show_costs
 from benchmarks.settings import Settings, data_file
 
-RELEASE = "d4479bf"
-
-_CHECKOUT = Path(__file__).parents[1]
 # Through Python, as the release's command line needs an older Typer.
 _COMPILE = """
 import json, sys
@@ -39,7 +36,7 @@ def measure(settings: Settings) -> None:
     name, scratch = settings.only or "YOLOv8n", settings.scratch
     heading(f"Compiling {name} in INT8, against {RELEASE}")
     model, images = data_file(settings.data, MODELS[name].path), settings.data / "coco/calibration"
-    if not (model.exists() and images.exists() and _unpack(RELEASE, scratch / "release")):
+    if not (model.exists() and images.exists() and (release := unpack_release(scratch))):
         line("left out", f"it needs --data, and a git checkout that has {RELEASE}")
         return
     usual = {"model": str(model), "calibration": str(images), **MODELS[name].options}
@@ -52,15 +49,15 @@ def measure(settings: Settings) -> None:
         return cost_of("env", cache, sys.executable, "-c", _COMPILE, source, given)
 
     def ours() -> dict[str, Cost]:
-        costs = {"cold": run(_CHECKOUT, "cold", cold=True, **_README)}
+        costs = {"cold": run(CHECKOUT, "cold", cold=True, **_README)}
         for label, more in {**_AGAIN, "--split gpu": _OTHER_SPLIT}.items():
-            costs[f"again with {label}"] = run(_CHECKOUT, "again", **{**_README, **more})
+            costs[f"again with {label}"] = run(CHECKOUT, "again", **{**_README, **more})
         recipe = str(scratch / "cold/recipe.yaml")
-        costs["--recipe, cold"] = run(_CHECKOUT, "by recipe", cold=True, recipe=recipe)
+        costs["--recipe, cold"] = run(CHECKOUT, "by recipe", cold=True, recipe=recipe)
         return costs
 
     def theirs() -> dict[str, Cost]:
-        return {"cold": run(scratch / "release", "release.jedic", cold=True, **_README)}
+        return {"cold": run(release, "release.jedic", cold=True, **_README)}
 
     rounds = interleave({"ours": ours, RELEASE: theirs}, settings.rounds(1))
     before = [each["cold"] for each in rounds[RELEASE]]
@@ -73,15 +70,6 @@ def measure(settings: Settings) -> None:
         judge(f"CPU time, {label}", [100 * x for x in shares], "%", at_most=aim)
     first, second = (_stages(scratch / each) for each in ("cold", "by recipe"))
     line("=> stages by the recipe", "byte-identical" if first == second else "DIFFERENT")
-
-
-def _unpack(commit: str, folder: Path) -> bool:
-    archive = folder.with_suffix(".tar")
-    command = ["git", "-C", str(_CHECKOUT), "archive", "-o", str(archive), commit, "jedic"]
-    if not shutil.which("git") or subprocess.run(command, capture_output=True).returncode:
-        return False
-    shutil.unpack_archive(archive, folder)
-    return True
 
 
 def _stages(bundle: Path) -> dict[str, str]:

@@ -14,7 +14,7 @@ from benchmarks import detection_peers as peers
 from benchmarks.reporting import heading, judge, line, ratios
 from benchmarks.settings import Settings
 from benchmarks.throughput import EMBEDDED, Contender, compare, jedic_on_tensors, jedic_run
-from benchmarks.workload import Network, jpeg_files, networks
+from benchmarks.workload import YOLOV5, Network, jpeg_files, networks
 from jedic.apps import run_bundle
 from jedic.apps.evaluation.scoring import open_scorer
 from jedic.apps.io.listing import list_files
@@ -43,6 +43,7 @@ CASES = {
     "yolo-fastest": Case(200, 7),
     "yolov4-tiny": Case(40, 5),
     "yolov4": Case(8, 3),
+    YOLOV5: Case(60, 5),
     "yolov8n": Case(40, 5),
 }
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Sequence
+from typing import Any, Sequence
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
+
+import jedic
 
 
 def write_residual_chain(path: Path, nodes: int) -> None:
@@ -55,12 +57,52 @@ def write_empty_stages(path: Path, count: int) -> None:
     _save(path, made, [weight], [1, 1, 2, 2])
 
 
+def write_yolov5_layout(path: Path) -> None:
+    """Write a seeded network with YOLOv5n's multiply-adds, and the head of its export."""
+    graph, rng = jedic.Graph(name="yolov5-layout"), np.random.default_rng(0)
+    x, tables = graph.add_input("images", [1, 3, 640, 640]), []
+    with graph.append(layer="network") as new:
+
+        def conv(x: Any, width: int, side: int, stride: int = 1, bias: float = 0) -> Any:
+            kernel = rng.normal(0, (2 / x.shape[1]) ** 0.5 / side, (width, x.shape[1], side, side))
+            window = {"strides": [stride] * 2, "pads": [side // 2] * 4}
+            return new.op("Conv", x, kernel.astype("f"), np.full(width, bias, "f"), **window)
+
+        for width, more in ((16, 0), (32, 1), (64, 2), (128, 2), (256, 1)):
+            for stride in (2, *[1] * more):
+                x = conv(x, width, 3, stride)
+                x = new.op("Mul", x, new.op("Sigmoid", x))
+            if (side := x.shape[2]) <= 80:
+                raw = new.op("Reshape", conv(x, 255, 1, bias=-0.6), [1, 3, 85, side, side])
+                active = new.op("Sigmoid", new.op("Transpose", raw, perm=[0, 1, 3, 4, 2]))
+                centres, sizes, scores = new.ops("Split", 3, active, [2, 2, 81], axis=4)
+                cells = np.stack(np.meshgrid(range(side), range(side)), -1).astype("f") - 0.5
+                centres = new.op(
+                    "Mul", new.op("Add", new.op("Mul", centres, 2.0), cells), 640 / side
+                )
+                sizes = new.op("Mul", new.op("Mul", sizes, sizes), 8000 / side)
+                table = new.op("Concat", centres, sizes, scores, axis=4)
+                tables.append(new.op("Reshape", table, [1, -1, 85]))
+        graph.add_output(new.op("Concat", *tables, axis=1, name="output0"))
+    graph.save(path)
+
+
+def write_tiny_classifier(path: Path) -> None:
+    """Write a model that scores three classes by the mean of each channel."""
+    pool = helper.make_node("GlobalAveragePool", ["input"], ["means"])
+    _save(path, [pool, helper.make_node("Flatten", ["means"], ["y"])], [], [1, 3, 16, 16], [1, 3])
+
+
 def _save(
-    path: Path, nodes: Sequence[onnx.NodeProto], weights: Sequence[TensorProto], shape: list[int]
+    path: Path,
+    nodes: Sequence[onnx.NodeProto],
+    weights: Sequence[TensorProto],
+    shape: list[int],
+    output: list[int] | None = None,
 ) -> None:
     first, last = (
-        helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)
-        for name in ("input", nodes[-1].output[0])
+        helper.make_tensor_value_info(name, TensorProto.FLOAT, sizes)
+        for name, sizes in (("input", shape), (nodes[-1].output[0], output or shape))
     )
     graph = helper.make_graph(nodes, path.stem, [first], [last], weights)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)

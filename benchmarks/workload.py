@@ -10,15 +10,19 @@ import cv2
 import numpy as np
 
 import jedic
-from benchmarks.peer_processing import Yolo, YoloV8
+from benchmarks.peer_processing import Yolo, YoloV5, YoloV8
 from benchmarks.reporting import line
 from benchmarks.settings import Settings, data_file
+from benchmarks.synthetic import write_yolov5_layout
 from jedic.compiler.driver import convert
 from jedic.passes.int8.dequantizing import dequantize
+
+YOLOV5 = "yolov5-layout"
 
 _TRAINED = {
     "yolo-fastest": "darknet/trained/yolo-fastest-1.1.cfg",
     "yolov8n": "modern/yolov8n_dynamic_int8.onnx",
+    "yolov8n-seg": "modern/yolov8n-seg_dynamic_int8.onnx",
 }
 
 
@@ -30,7 +34,8 @@ class Network(NamedTuple):
 
     @property
     def processing(self) -> Yolo:
-        return (Yolo if "darknet" in self.graph.metadata else YoloV8)(self.graph)
+        of_a_table = YoloV5 if self.name == YOLOV5 else YoloV8
+        return (Yolo if "darknet" in self.graph.metadata else of_a_table)(self.graph)
 
 
 def networks(settings: Settings, *names: str) -> Iterator[Network]:
@@ -41,7 +46,9 @@ def networks(settings: Settings, *names: str) -> Iterator[Network]:
             line(name, f"left out: there is no {source}")
             continue
         onnx = settings.scratch / f"{name}.onnx"
-        if source.endswith(".onnx"):  # it is at hand only with quantized weights
+        if name == YOLOV5:
+            write_yolov5_layout(Path(source := str(settings.scratch / f"{name}-source.onnx")))
+        elif source.endswith(".onnx"):  # it is at hand only with quantized weights
             dequantize(graph := jedic.load(source))
             graph.save(source := str(settings.scratch / f"{name}-float.onnx"))
         yield Network(name, source, onnx, convert(source, onnx))

@@ -40,7 +40,7 @@ class Cascade:
 
         def gather(results: list[Any]) -> Any:
             then = [*map(dict(zip(places, results)).get, range(len(found)))]
-            return finish(Followed(*found.arrays(), then, self._second.names))
+            return finish(Followed(*found.as_kept(), then, self._second.names))
 
         return Later([submit(Job(image.crop(regions[place]))) for place in places], gather)
 

@@ -77,15 +77,17 @@ class Predictor:
 
     def map(self, pictures: Iterable[Picture]) -> Iterator[Any]:
         """Yield each picture's result in order, reading at most a batch for each buffer ahead."""
+        intake = self.inference.intake
         pending: deque[Future[Any]] = deque()
         try:
             for future in self._submit_each(pictures):
                 pending.append(future)
-                while pending and (
-                    len(pending) >= self.inference.intake.ahead or pending[0].done()
-                ):
+                if len(pending) >= intake.ahead:
+                    intake.wait(pending[0].done)
+                    pending[0].exception()
+                while pending and pending[0].done():
                     yield pending.popleft().result()
-            self.inference.intake.flush()
+            intake.flush()
             while pending:
                 yield pending.popleft().result()
         finally:

@@ -2,6 +2,9 @@
 
 Each slot has a worker, which takes a batch all the way: it fills the slot, launches the stages,
 sleeps until the last has ended, and reads the results. Nothing is handed over in between.
+
+Threads that take turns at the GIL can cost more than their work. So the worker that rested last is
+woken first, and while a queue's batches are quick, one worker does them all.
 """
 
 from __future__ import annotations
@@ -23,7 +26,9 @@ from jedic.runtime.workers import Shutdown, Worker
 STALLED_TIMEOUT = 1.0  # seconds; what the device still holds is freed once it lets go
 
 _QUEUED = 64  # items that may wait, or two batches for each slot if that is more
-_CLOSING_STEP = 0.05
+# Seconds. Below these, little of a batch's time is free of the GIL, so threads cannot overlap.
+_QUICK_STEP, _QUICK_ITEM = 200e-6, 1e-3
+_MOMENT = 0.05  # seconds
 
 
 class Batch(Protocol):
@@ -52,8 +57,14 @@ class Queue:
         self.limit = max(_QUEUED, 2 * buffers * size)
         self.requests: deque[Request] = deque()
         self.turns = [_Turns(count, buffers) for count in workers]
+        self.flights = 0
+        self.quickness = 0  # after a quick batch, it counts down with each slow one
+        self.lull = threading.Event()  # set when a quick queue has run out of full batches
 
     def due(self) -> float:
+        """Return when another worker should take its next batch."""
+        if self.quickness and self.flights:
+            return math.inf
         first = self.requests[0]
         return first.arrival if len(self.requests) >= self.size else first.deadline
 
@@ -92,9 +103,14 @@ class _Flight:
     def __init__(self, number: int, queue: Queue, requests: list[Request]) -> None:
         self.number, self.queue, self.requests = number, queue, requests
         self.filling, self.reading = (turns.take() for turns in queue.turns)
-        self.launched = math.inf  # when, while the stages have it
+        self.taken, self.launched, self.landed = perf_counter(), math.inf, math.inf
         self.first_stage = 0
         self.fences: list[Fence] = []
+
+    def was_quick(self) -> bool:
+        count = len(self.requests)
+        filling, whole = (self.launched - self.taken) / count, (perf_counter() - self.taken) / count
+        return max(filling, self.landed - self.launched) < _QUICK_STEP and whole < _QUICK_ITEM
 
 
 class FrontEnd:
@@ -111,7 +127,8 @@ class FrontEnd:
         self.driver, self.buffers, self.timeout, self._timeline = driver, buffers, timeout, timeline
         self.on_closing: set[Callable[[JedicError], None]] = set()
         self._lock = threading.RLock()  # the collector may end a stream while it is held
-        self._work, self._room = threading.Condition(self._lock), threading.Condition(self._lock)
+        self._room = threading.Condition(self._lock)
+        self._resting: list[threading.Lock] = []  # each holds a worker until it is released
         self._waiting: dict[Queue, None] = {}  # those that have items
         self._flights: dict[int, _Flight] = {}
         self._taken = 0  # batches
@@ -140,8 +157,8 @@ class FrontEnd:
             self._refuse_if_ended()
             queue.requests.append(request)
             self._waiting[queue], count = None, len(queue.requests)
-            if count % queue.size == 0 or (count == 1 and request.deadline < math.inf):
-                self._work.notify()
+            if (count == 1 or count % queue.size == 0) and queue.due() < math.inf:
+                self._wake()
 
     def put_first(self, queue: Queue, requests: Sequence[Request]) -> None:
         with self._lock:
@@ -150,19 +167,19 @@ class FrontEnd:
             if requests:
                 queue.requests.extendleft(reversed(requests))
                 self._waiting[queue] = None
-                self._work.notify()
+                self._wake()
 
     def hasten(self, queue: Queue) -> None:
         with self._lock:
             for request in queue.requests.copy():
                 request.deadline = request.arrival
-            self._work.notify()
+            self._wake()
 
     def close(self) -> None:
         """Let all that was submitted end, and wait until everything is freed, or nothing moves."""
         self._is_closing = True
         moved, progress = perf_counter(), None
-        while not self._shutdown.request(_CLOSING_STEP):
+        while not self._shutdown.request(_MOMENT):
             if progress != (progress := (self._taken, len(self._flights), self._is_stalled)):
                 moved = perf_counter()
             if perf_counter() - moved > (STALLED_TIMEOUT if self._is_stalled else self.timeout):
@@ -198,27 +215,52 @@ class FrontEnd:
         return JedicError(f"the pipeline was stopped by {self._failure!r}.", "Open a new one.")
 
     def _serve(self, slot: Slot) -> None:
-        while (flight := self._take()) is not None:
-            for request, outcome in zip(flight.requests, self._fly(flight, slot)):
-                settle(request, outcome)
-            del self._flights[flight.number]
-            flight = request = outcome = None  # type: ignore[assignment]  # an idle one keeps nothing
+        (rest := threading.Lock()).acquire()
+        while self._work_or_rest(slot, rest):
+            pass
 
-    def _take(self) -> _Flight | None:
-        """Return the batch that has been due the longest, or None once all has been done."""
+    def _work_or_rest(self, slot: Slot, rest: threading.Lock) -> bool:
+        """Run the batch that has been due the longest. Return False once all has been done."""
         with self._lock:
-            while self._waiting or not self._is_closing:
-                queue = min(self._waiting, key=Queue.due, default=None)
-                left = math.inf if queue is None else queue.due() - perf_counter()
-                if queue is None or (left > 0 and not self._is_closing):
-                    self._work.wait(left if left < threading.TIMEOUT_MAX else None)
-                elif requests := self._pop_batch(queue):
-                    flight = self._flights[self._taken] = _Flight(self._taken, queue, requests)
-                    self._taken += 1
-                    if self._waiting:
-                        self._work.notify()
-                    return flight
-        return None
+            if rest in self._resting:  # its rest timed out
+                self._resting.remove(rest)
+            queue = min(self._waiting, key=Queue.due, default=None)
+            if queue is None and self._is_closing:
+                return False
+            left = math.inf if queue is None else queue.due() - perf_counter()
+            if queue is None or (left > 0 and not self._is_closing):
+                flight = None
+                rest.acquire(blocking=False)  # a wake-up may have come just as that happened
+                self._resting.append(rest)
+            elif (flight := self._take(queue)) is None:
+                return True
+        if flight is None:
+            rest.acquire(timeout=left if left < threading.TIMEOUT_MAX else -1)
+            return True
+        outcomes, was_quick, queue = self._fly(flight, slot), flight.was_quick(), flight.queue
+        for request, outcome in zip(flight.requests, outcomes):
+            settle(request, outcome)
+        with self._lock:
+            del self._flights[flight.number]
+            queue.flights -= 1
+            queue.quickness = self.buffers if was_quick else max(queue.quickness - 1, 0)
+            if queue.quickness and len(queue.requests) < queue.size:
+                queue.lull.set()
+        return True
+
+    def _wake(self) -> None:
+        if self._resting:
+            self._resting.pop().release()
+
+    def _take(self, queue: Queue) -> _Flight | None:
+        if not (requests := self._pop_batch(queue)):
+            return None
+        flight = self._flights[self._taken] = _Flight(self._taken, queue, requests)
+        self._taken += 1
+        queue.flights += 1
+        if any(other.due() < math.inf for other in self._waiting):
+            self._wake()
+        return flight
 
     def _pop_batch(self, queue: Queue) -> list[Request]:
         requests: list[Request] = []
@@ -269,7 +311,7 @@ class FrontEnd:
             self._fail(error)  # the slot may still be in use, so it must never be filled again
             raise
         finally:
-            flight.launched = math.inf
+            flight.landed = perf_counter()
         for stream, fence in zip(streams, flight.fences) if self._timeline else ():
             where = f"stage {stream.stage}", stream.device, stream.number
             self._timeline(Span(flight.number, *where, *fence.times()))  # type: ignore[misc]
@@ -289,7 +331,13 @@ class FrontEnd:
     def _watch(self) -> None:
         """No wait of a worker's can time out, so its batch is failed from outside."""
         flights = [*self._flights.copy().values()]
-        oldest = min(flights, key=lambda flight: flight.launched, default=None)
+        for flight in flights:
+            if flight.queue.quickness and perf_counter() - flight.taken > _MOMENT:
+                with self._lock:  # so that no other batch waits behind it
+                    flight.queue.quickness = 0
+                    self._wake()
+        in_stages = (flight for flight in flights if flight.landed == math.inf)
+        oldest = min(in_stages, key=lambda flight: flight.launched, default=None)
         if oldest is None or self._is_stalled or perf_counter() - oldest.launched < self.timeout:
             return
         passed = sum(attempt(fence.has_passed) is True for fence in oldest.fences)
@@ -301,13 +349,14 @@ class FrontEnd:
 
     def _wind_down(self, unload: Callable[[], None]) -> None:
         with self._lock:
-            self._work.notify_all()
+            while self._resting:
+                self._wake()
             self._room.notify_all()
         for end in self.on_closing.copy():
             end(JedicError("the pipeline was closed before its input ended."))
         for worker in self._workers:
             while worker.is_alive():
-                worker.join(_CLOSING_STEP)
+                worker.join(_MOMENT)
                 self._watch()
         unload()
 

@@ -18,6 +18,7 @@ from jedic.runtime.front_end import Batch, FrontEnd, Queue
 from jedic.runtime.futures import Request, failed
 from jedic.runtime.workers import Worker, on_worker
 
+_BURST_SECONDS = 0.005
 _ABANDONING_SECONDS = 10.0  # for a stream's batches in flight, which then end in the background
 
 
@@ -68,6 +69,13 @@ class Intake:
             future.cancel()
             raise
 
+    def wait(self, is_ready: Callable[[], bool]) -> None:
+        """Before waiting for one result: if they come quickly, sleep until a run of them ends."""
+        if self._queue.quickness and not is_ready():
+            self._queue.lull.clear()
+            if not is_ready():
+                self._queue.lull.wait(_BURST_SECONDS)
+
     def flush(self) -> None:
         """Let what is waiting leave, without more items."""
         self._front_end.hasten(self._queue)
@@ -83,10 +91,12 @@ class Intake:
         front_end.on_closing.add(feed.end)
         try:
             for future in iter(feed.in_order.get, None):
+                self.wait(future.done)
                 future.exception()
                 feed.room.put(None)
                 yield future
                 front_end.refuse_forks()
+                self.wait(feed.has_more)
         finally:
             front_end.on_closing.discard(feed.end)
             if not front_end.is_forked():
@@ -108,6 +118,9 @@ class _Feed:
         self._pending: deque[Future[Any]] = deque(maxlen=ahead + 1)
         # Never joined: it may be waiting on a camera. Once it has ended, it submits nothing.
         Worker("feed", partial(self._read, items)).start()
+
+    def has_more(self) -> bool:
+        return not self.in_order.empty()
 
     def end(self, error: BaseException | None = None) -> None:
         """Have the consumer raise `error` after the results that are ahead of it."""

@@ -3,7 +3,6 @@
 import re
 import sys
 
-import cv2
 import numpy as np
 import onnx
 import pytest
@@ -11,6 +10,7 @@ import pytest
 import jedic
 from benchmarks import detection_peers, gpu, host, split_peers, synthetic
 from benchmarks.measuring import cost_of, interleave
+from benchmarks.release import CHECKOUT
 from benchmarks.reporting import judge
 from benchmarks.settings import Settings, data_file
 from benchmarks.workload import networks
@@ -160,10 +160,9 @@ def test_trained_models_are_found_with_or_without_the_folder_around_them(tmp_pat
     assert data_file(tmp_path, name) == tmp_path / "trained/net.cfg"
 
 
-def test_the_stand_in_gives_every_frame_the_networks_own_results(shapes):
+@pytest.mark.slow
+def test_the_stand_in_gives_every_frame_the_networks_own_results(shapes, capsys):
     settings, network, files, _ = shapes
-    frame = cv2.imread(str(files[0]))
-    with host.stand_in(network, frame, settings) as pipeline:
-        found = jedic.apps.run_bundle(pipeline, host.Decoded(frame, 3, files[0])).detections
+    host.measure_streams(network, files[0], {"jedic": CHECKOUT}, settings, frames=40)
     alone = jedic.apps.run_bundle(settings.scratch / "m.jedic", files[0]).detections
-    assert found == 3 * alone > 0
+    assert re.findall(r"(\d+) results each", capsys.readouterr().out) == [str(alone)] * 3

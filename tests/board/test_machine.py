@@ -124,7 +124,7 @@ def test_plugin_libraries_go_to_the_engine_that_they_are_for(tmp_path):
     (ours := tmp_path / "ort.so").write_bytes(b"\x7fELF\0RegisterCustomOps\0")
     (other := tmp_path / "trt.so").write_bytes(b"\x7fELF\0getCreators\0")
 
-    assert onnxruntime_plugins([ours, other]) == [ours]
+    assert onnxruntime_plugins([ours, other]) == [str(ours)]
     assert backend_plugins([ours, other]) == [other]
     with pytest.raises(InputError, match="does not exist"):
         backend_plugins([tmp_path / "absent.so"])

@@ -175,7 +175,7 @@ def test_a_stage_can_be_divided_again_and_again(build):
         for name in manifest.files:
             new.keep(name)
         for refused in (names[3], names[1]):
-            move_to_cpu(new, manifest, 0, {refused: "no"}, [])
+            move_to_cpu(new, manifest, 0, "TensorRT", {refused: "no"}, [])
         divided = new.commit(manifest)
     stored = divided.self_test()
     assert devices(divided) == ["gpu", "cpu", "gpu", "cpu"]

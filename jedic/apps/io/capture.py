@@ -16,6 +16,7 @@ from jedic.apps.io.video_reader import OPENING, STALL, SourceStalled, VideoReade
 from jedic.apps.pixels import Image
 from jedic.arrays import Array
 from jedic.errors import InputError
+from jedic.runtime.frames import YUV
 
 T = TypeVar("T")
 
@@ -120,7 +121,7 @@ class Capture(VideoReader):
         return None if (pixels := self._next_pixels()) is None else self._taken(pixels)
 
     def _taken(self, pixels: Array) -> tuple[Image, float]:
-        format = self._conversion if isinstance(self._conversion, str) else None
+        format = str(self._conversion) if self._conversion in YUV else None  # or its shape tells
         if isinstance(self._conversion, int):
             pixels = cv2.cvtColor(pixels, self._conversion)
         milliseconds = self._capture.get(cv2.CAP_PROP_POS_MSEC) if self.has_end else 0

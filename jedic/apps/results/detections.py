@@ -50,10 +50,10 @@ class Detections(Result):
         return len(self.scores)
 
     def __getitem__(self, chosen: Array | slice) -> Detections:
-        arrays: list[Any] = [x if x is None else x[chosen] for x in self.arrays()]
+        arrays: list[Any] = [x if x is None else x[chosen] for x in self.as_kept()]
         return Detections(*arrays)
 
-    def arrays(self) -> tuple[Array, Array, Array, Any, Array | None, Array | None]:
+    def as_kept(self) -> tuple[Array, Array, Array, Any, Array | None, Array | None]:
         """Return the fields in order, with the masks as they are kept."""
         masks = vars(self)["masks"]
         return self.boxes, self.scores, self.classes, masks, self.keypoints, self.angles

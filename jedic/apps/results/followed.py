@@ -22,7 +22,7 @@ class Followed(Detections):
 
     def __getitem__(self, chosen: Array | slice) -> Followed:
         then = [self.then[index] for index in np.arange(len(self))[chosen]]
-        return Followed(*super().__getitem__(chosen).arrays(), then, self.then_names)
+        return Followed(*super().__getitem__(chosen).as_kept(), then, self.then_names)
 
     def to_coco(self, categories: Mapping[int, int]) -> list[dict[str, Any]]:
         return self._with_then(super().to_coco(categories))

@@ -176,7 +176,7 @@ def joined(parts: Sequence[Detections]) -> Detections:
     parts = [part for part in parts if len(part)] or [*parts[:1]] or [NOTHING]
     if len(parts) == 1:
         return parts[0]
-    return Detections(*map(_concatenated, zip(*(part.arrays() for part in parts))))
+    return Detections(*map(_concatenated, zip(*(part.as_kept() for part in parts))))
 
 
 def _concatenated(arrays: Sequence[Any]) -> Any:

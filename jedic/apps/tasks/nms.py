@@ -40,7 +40,7 @@ def _suppress_few(rectangles: Array, classes: Array, limit: float) -> Array:
     """For a usual frame, one call costs less than NumPy's many, each of which may lose the GIL."""
     rectangles[:, 0] += classes * (4 * _FAR)
     ranks = range(len(rectangles), 0, -1)
-    return np.ravel(cv2.dnn.NMSBoxes(rectangles.tolist(), ranks, 0, limit)).astype(np.intp)
+    return np.asarray(cv2.dnn.NMSBoxes(rectangles.tolist(), ranks, 0, limit), np.intp).ravel()
 
 
 def suppress_rotated(boxes: Array, angles: Array, classes: Array, limit: float, most: int) -> Array:

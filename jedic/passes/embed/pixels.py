@@ -66,7 +66,10 @@ def take_frames(
     entry.shape = [entry.shape[0], *frame_size[::-1], entry.shape[3]]
     with graph.insert_after(entry) as new:
         x = new.op("Transpose", new.op("Cast", entry, to=np.float32), perm=[0, 3, 1, 2])
-        x = new.op("Transpose", _fit(new, x, preprocessor), perm=[0, 2, 3, 1])
+        batch, channels, height, width = (x := _fit(new, x, preprocessor)).shape
+        # Flat, or ONNX Runtime would cancel the two Transposes, and then lack a cubic Resize.
+        x = new.op("Transpose", new.op("Reshape", x, [batch, channels, -1]), perm=[0, 2, 1])
+        x = new.op("Reshape", x, [batch, height, width, channels])
         new.op("Cast", new.op("Round", x), to=np.uint8)
     for node in new.nodes:
         node.attrs[LAYER] = 0

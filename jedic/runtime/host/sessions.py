@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Mapping, MutableMapping, Sequence
+from typing import Any, Mapping, MutableMapping, Sequence
 
 import numpy as np
 
@@ -60,8 +60,7 @@ class Session:
                 )
         except Exception as error:  # its exceptions share no base class
             raise CannotLoad(f"ONNX Runtime cannot load the graph: {first_line(error)}") from None
-        self._options = onnxruntime.RunOptions()
-        self._options.log_severity_level = _FATAL_ONLY
+        self._bindings: dict[tuple[int, ...], tuple[Any, list[Array]]] = {}  # by the arrays' ids
         self._inputs = [tensor.name for tensor in self._session.get_inputs()]
         self._outputs = [tensor.name for tensor in self._session.get_outputs()]
 
@@ -69,7 +68,7 @@ class Session:
         """Return new arrays for all outputs."""
         feed = {name: inputs[name] for name in self._inputs if name in inputs}
         try:
-            return dict(zip(self._outputs, self._session.run(None, feed, self._options)))
+            return dict(zip(self._outputs, self._session.run(None, feed)))
         except Exception as error:
             raise JedicError(f"ONNX Runtime failed: {first_line(error)}") from None
 
@@ -82,13 +81,21 @@ class Session:
             for name, result in self.run(arrays).items():
                 np.copyto(arrays.setdefault(name, result), result)
             return
-        binding = self._session.io_binding()
-        for name in self._inputs:
-            binding.bind_cpu_input(name, arrays[name])
-        for name in self._outputs:
-            out = arrays[name]
-            binding.bind_output(name, "cpu", 0, out.dtype.type, out.shape, out.ctypes.data)
+        own = [arrays[name] for name in (*self._inputs, *self._outputs)]
+        if (key := tuple(map(id, own))) not in self._bindings:  # a slot comes again and again
+            self._bindings[key] = self._bind(arrays), own
         try:
-            self._session.run_with_iobinding(binding, self._options)
+            self._session.run_with_iobinding(self._bindings[key][0])
         except Exception as error:
             raise JedicError(f"ONNX Runtime failed: {first_line(error)}") from None
+
+    def _bind(self, arrays: Mapping[str, Array]) -> Any:
+        binding = self._session.io_binding()
+        for names, bind in (
+            (self._inputs, binding.bind_input),
+            (self._outputs, binding.bind_output),
+        ):
+            for name in names:
+                array = arrays[name]
+                bind(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
+        return binding

@@ -51,7 +51,7 @@ def results(bundle, pictures=PICTURES, **options):
 
 
 def arrays_of(result):
-    fields = getattr(result, "arrays", None) or vars(result)
+    fields = getattr(result, "arrays", None) or {x: getattr(result, x) for x in vars(result)}
     return {name: array for name, array in fields.items() if array is not None}
 
 

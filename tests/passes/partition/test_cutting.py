@@ -157,11 +157,11 @@ def test_any_text_is_a_split_or_gets_an_input_error():
     assert read > 50
 
 
-def test_a_batch_is_one_even_if_an_output_has_none(build):
+def test_a_batch_is_one_even_if_an_output_does_not_begin_with_it(build):
     model = parse("float[n, 3, 2] x", "y = Transpose <perm = [1, 0, 2]> (x)")
     bundle = build(model, "cpu", batch=4)
     assert bundle.manifest.batch == 4
-    assert run_bundle(bundle, {"x": noise(2, 3, 2)})["y"].shape == (3, 4, 2)
+    assert run_bundle(bundle, {"x": noise(2, 3, 2)})["y"].shape == (3, 2, 2)
 
 
 def test_a_graph_is_left_as_it_was(tmp_path):
