@@ -16,7 +16,7 @@ PINS := "numpy<2" "$(or $(BINDINGS_$(L4T)),cuda-bindings==13.*)"
 endif
 
 # Peers and outside judges have needs of their own, so only these extras get the tested versions.
-TESTED := jedic test lint cuda rtx metrics browser
+TESTED := jedic test lint cuda nvrtc rtx metrics browser
 install = $(BIN)/python -m pip install -q $(if $(filter $(1),$(TESTED)),-c constraints.txt)
 needs = $(addprefix $(VENV)/has-,jedic $(1) $(WITH))
 

@@ -6,9 +6,9 @@ import ctypes
 import math
 from contextlib import ExitStack
 from importlib import import_module
-from itertools import cycle
+from itertools import cycle, islice
 from pathlib import Path
-from typing import Any, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 import cv2
 import numpy as np
@@ -22,41 +22,39 @@ from jedic.runtime.tensorrt.library import TENSORRT, open_library
 _ALL_CORES = -1  # OpenCV's default
 
 
-def plain_loop(engine: Engine, yolo: Yolo) -> Contender:
-    """Read, upload, run, download and decode, one image after another."""
+def plain_loop(engine: Engine, yolo: Yolo, batch: int) -> Callable[[Iterable[Path | Array]], int]:
+    """Read, upload, run, download and decode, one batch after another."""
     context = engine.new_context()
 
-    def detect(file: Path) -> int:
-        blob, size = yolo.read(file)
-        outputs = context.infer(blob)
-        return len(yolo.detect([outputs[name] for name in yolo.outputs], size))
-
-    def run(files: Sequence[Path]) -> int:
+    def run(pictures: Iterable[Path | Array]) -> int:
         cv2.setNumThreads(_ALL_CORES)
-        return sum(map(detect, files))
+        read, count = map(yolo.read, pictures), 0
+        while taken := list(islice(read, batch)):
+            outputs = context.infer([blob for blob, _ in taken])
+            for row, (_, size) in enumerate(taken):
+                count += len(yolo.detect([outputs[x][row : row + 1] for x in yolo.outputs], size))
+        return count
 
     return run
 
 
-def plain_loop_on_tensors(engine: Engine, tensor: Array) -> Contender:
-    context = engine.new_context()
-
-    def run(files: Sequence[Path]) -> None:
-        for _ in files:
-            context.infer(tensor)
-
-    return run
+def video_frames(file: Path, count: int) -> Iterator[Array]:
+    capture = cv2.VideoCapture(str(file))
+    yield from (capture.read()[1] for _ in range(count))
+    capture.release()
 
 
-def engine_alone(engine: Engine, tensor: Array, streams: int) -> Contender:
+def engine_alone(engine: Engine, tensor: Array, batch: int, streams: int) -> Contender:
     """CUDA graphs back to back, with no copy and no wait between them."""
     contexts = [engine.new_context() for _ in range(streams)]
     for context in contexts:
-        context.infer(tensor)  # TensorRT puts off set-up until a run, and that cannot be captured
+        context.infer(
+            [tensor] * batch
+        )  # TensorRT puts off set-up until a run, and that cannot be captured
         context.capture()
 
     def run(files: Sequence[Path]) -> None:
-        for context, _ in zip(cycle(contexts), files):
+        for context, _ in zip(cycle(contexts), files[::batch]):
             context.launch()
         for context in contexts:
             context.wait()
@@ -135,10 +133,10 @@ class _Context:
         self._graph: Any = None
         owner.opened.callback(delattr, self, "_context")
 
-    def infer(self, tensor: Array) -> Mapping[str, Array]:
+    def infer(self, rows: Sequence[Array]) -> Mapping[str, Array]:
         """Return the outputs, which the next call overwrites."""
         host, device = self._input
-        host[...] = tensor
+        np.concatenate(rows, out=host[: len(rows)])
         self._copy(device, host.ctypes.data, host.nbytes)
         self.launch()
         for host, device in self._outputs.values():

@@ -73,7 +73,7 @@ def write_yolov5_layout(path: Path) -> None:
                 x = conv(x, width, 3, stride)
                 x = new.op("Mul", x, new.op("Sigmoid", x))
             if (side := x.shape[2]) <= 80:
-                raw = new.op("Reshape", conv(x, 255, 1, bias=-0.6), [1, 3, 85, side, side])
+                raw = new.op("Reshape", conv(x, 255, 1, bias=-1.3), [1, 3, 85, side, side])
                 active = new.op("Sigmoid", new.op("Transpose", raw, perm=[0, 1, 3, 4, 2]))
                 centres, sizes, scores = new.ops("Split", 3, active, [2, 2, 81], axis=4)
                 cells = np.stack(np.meshgrid(range(side), range(side)), -1).astype("f") - 0.5

@@ -103,14 +103,14 @@ def _to_bgr(samples: Samples) -> Array:
     if samples.colours == "bt601":
         return cv2.cvtColor(pixels, _FROM_BT601[samples.format])
     # OpenCV knows no other colour space.
-    (width, height), (black, luma, v_red, u_green, v_green, u_blue) = (
-        (samples.width, samples.height),
-        COLOURS[samples.colours],
-    )
+    width, height = samples.width, samples.height
+    black, luma, v_red, u_green, v_green, u_blue = COLOURS[samples.colours]
     y, chroma = np.split(pixels.ravel(), [width * height])
     planes = chroma.reshape(-1, 2).T if samples.format == "nv12" else chroma.reshape(2, -1)
-    u, v = (x.reshape(height // 2, -1).repeat(2, axis=0).repeat(2, axis=1) for x in planes)
-    matrix = np.array([[luma, u_blue, 0], [luma, -u_green, -v_green], [luma, 0, v_red]])
-    matrix = np.column_stack([matrix, -matrix @ (black, 128, 128)])
-    yuv = cv2.merge([np.maximum(y.reshape(height, width), black), u, v])
-    return cv2.transform(yuv, matrix)
+    u, v = (
+        plane.reshape(-1, 1, width // 2).repeat(2, 2).astype(np.int32) - 128 for plane in planes
+    )
+    y = (y.reshape(-1, 2, width).astype(np.int32) - black).clip(min=0) * luma + (1 << 19)
+    shifts = u_blue * u, -u_green * u - v_green * v, v_red * v
+    levels = [((y + shift) >> 20).clip(0, 255).astype(np.uint8) for shift in shifts]
+    return np.stack(levels, axis=-1).reshape(height, width, 3)

@@ -14,7 +14,9 @@ from jedic import __version__
 from jedic.board.cpu import offline_cores
 from jedic.board.jetson import Board, fastest_power_mode, find_board, power_mode
 from jedic.errors import Unavailable, first_line
-from jedic.runtime.cuda.api import open_cuda
+from jedic.runtime.cuda.api import bindings, open_cuda
+from jedic.runtime.cuda.nvrtc import compile_source
+from jedic.runtime.cuda.regions import SOURCE
 from jedic.runtime.host.libraries import check_onnxruntime, onnxruntime_version
 from jedic.runtime.machine import this_target
 from jedic.runtime.registry import installed_backends
@@ -34,6 +36,7 @@ def examine() -> Iterator[Finding]:
     yield Finding("jedic", f"{__version__}, Python {platform.python_version()}")
     yield from _board(board)
     yield _cuda(board)
+    yield from _nvrtc()
     yield _tensorrt("TensorRT", TENSORRT, board)
     if board is None:
         yield _tensorrt("TensorRT-RTX", RTX, board)
@@ -85,6 +88,21 @@ def _cuda(board: Board | None) -> Finding:
         f"bindings for {cuda.bindings_version}"
     )
     return Finding("CUDA", state)
+
+
+def _nvrtc() -> Iterator[Finding]:
+    try:
+        capability = open_cuda().capability
+    except Unavailable:
+        return
+    try:
+        compile_source(bindings("nvrtc"), SOURCE, capability)
+    except Unavailable as absence:
+        yield Finding(
+            "NVRTC", f"pictures are resized on the CPU, as {absence.message}", absence.hints
+        )
+    else:
+        yield Finding("NVRTC", "compiles the resize kernel")
 
 
 def _tensorrt(subject: str, module: str, board: Board | None) -> Finding:

@@ -12,6 +12,7 @@ from jedic.bundle.manifest import TensorSpec
 from jedic.errors import JedicError
 from jedic.ir import Graph
 from jedic.ir.evaluate import open_session
+from jedic.ir.nodes import layer_of
 from jedic.ir.samples import sample_inputs
 
 _ROUNDING, _SHARE_OF_CHANGE = 1e-6, 0.1
@@ -21,6 +22,11 @@ def with_batch_axes(
     graph: Graph, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], batch: int
 ) -> list[TensorSpec]:
     """Where the shapes leave doubt, move the frames on by one, and see what moves with them."""
+    made = (graph.tensor(tensor.name).inputs for tensor in outputs)
+    outputs = [  # a constant, such as anchors, is the whole batch's
+        replace(t, batch_axis=None) if batch > 1 and None in map(layer_of, nodes) else t
+        for t, nodes in zip(outputs, made)
+    ]
     doubtful = [tensor for tensor in outputs if batch > 1 and _is_doubtful(tensor, batch)]
     if not doubtful:
         return list(outputs)
@@ -35,7 +41,7 @@ def with_batch_axes(
 
 
 def _is_doubtful(tensor: TensorSpec, batch: int) -> bool:
-    if not (shape := tensor.static_shape):
+    if tensor.batch_axis is None or not (shape := tensor.static_shape):
         return False
     return batch in shape[1:] if shape[0] == batch else any(size % batch == 0 for size in shape)
 
@@ -51,7 +57,7 @@ def _explaining(
             <= _SHARE_OF_CHANGE * change + _ROUNDING
         ):
             return reading if change or reading.merged == (1, 1) else tensor
-    return tensor if change else replace(tensor, batch_axis=None)  # a constant, such as anchors
+    return tensor
 
 
 def _readings(tensor: TensorSpec, batch: int) -> Iterator[TensorSpec]:

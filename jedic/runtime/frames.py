@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import math
 import threading
-from typing import Any, Callable, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 from jedic.arrays import Array
 
 YUV = ("nv12", "i420")
 FORMATS = ("bgr", "bgrx", "grey", *YUV)
-# Black's level, and the factors of luma, of V in red, of U and V in green, and of U in blue.
-COLOURS: Mapping[str, tuple[int, float, float, float, float, float]] = {
-    "bt601": (16, 1.164, 1.596, 0.391, 0.813, 2.018),
-    "bt709": (16, 1.164, 1.793, 0.213, 0.533, 2.112),
-    "bt601-full": (0, 1.0, 1.402, 0.344, 0.714, 1.772),
-    "bt709-full": (0, 1.0, 1.575, 0.187, 0.468, 1.856),
+_FACTORS = {  # of luma, of V in red, of U and V in green, and of U in blue
+    "bt601": (1.164, 1.596, 0.391, 0.813, 2.018),
+    "bt709": (1.164, 1.793, 0.213, 0.533, 2.112),
+    "bt601-full": (1.0, 1.402, 0.344, 0.714, 1.772),
+    "bt709-full": (1.0, 1.575, 0.187, 0.468, 1.856),
+}
+COLOURS = {  # black's level, and the factors times 2^20
+    name: (0 if name.endswith("full") else 16, *(int(factor * 2**20) for factor in factors))
+    for name, factors in _FACTORS.items()
 }
 
 

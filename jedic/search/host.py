@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from jedic.apps import Application
 from jedic.apps.tasks.detector import Detector
+from jedic.apps.tasks.kernel_check import kernel_can_serve
 from jedic.apps.tasks.registry import BUILT_IN
 from jedic.apps.workers import MOST_PRE_WORKERS
 from jedic.board.cpu import available_cores
@@ -45,8 +46,9 @@ def host_cost(
     outputs = 0 if has_tail else sum(tensor.nbytes for tensor in manifest.outputs)
     if not app.takes_images:
         nanoseconds = (sum(tensor.nbytes for tensor in manifest.inputs) + outputs) * _COPY_NS
-    elif embedding is not None and embedding.frame_size is not None:
-        nanoseconds = manifest.inputs[0].nbytes * _COPY_NS + outputs / 4 * _SCAN_NS
+    elif _has_kernel(app, manifest) or (embedding and embedding.frame_size):
+        frame = math.prod((embedding and embedding.frame_size) or USUAL_FRAME) * 3
+        nanoseconds = manifest.batch * frame * _COPY_NS + outputs / 4 * _SCAN_NS
     else:
         width, height = app.preprocessor.scaled_size(*USUAL_FRAME)
         levels = 0 if embedding or embedded else math.prod(app.layout[:3])
@@ -56,6 +58,12 @@ def host_cost(
     slower = _SLOWER.get(target.modules[0].split()[0], 1) if target.jetson else 1
     cores = min(target.peaks.cpu_cores or available_cores(), MOST_PRE_WORKERS)
     return HostCost(slower * (nanoseconds / manifest.batch / 1e6 + serial), slower * serial, cores)
+
+
+def _has_kernel(app: Application, manifest: Manifest) -> bool:
+    """Tell whether the GPU will resize, and the host only copy each frame."""
+    stage = manifest.stages[manifest.first_reader(manifest.picture_input)]
+    return "cpu" not in stage.devices and kernel_can_serve(app)
 
 
 def record_host(app: Application, manifest: Manifest, target: Target) -> None:
@@ -70,8 +78,6 @@ def record_host(app: Application, manifest: Manifest, target: Target) -> None:
     if app.model.embedding is None and manifest.application_name in BUILT_IN:
         embedded = host_cost(app, manifest, target, embedded=True).fps()
         report.estimated_embedded_fps = min(fps, embedded)
-        if fps > _BUSY * host_fps:
+        if fps > _BUSY * host_fps and embedded > host_fps:
             advice.append("--embed would take much of the host's work into the plan.")
-    elif advice and app.model.embedding is not None and app.model.embedding.frame_size is None:
-        advice.append("--frame-size would take the resize off it too.")
     report.advice += [" ".join(advice)] if advice else []

@@ -94,13 +94,15 @@ def test_on_a_simulated_gpu_every_contender_runs_every_image(
     settings, network, files, count = shapes
     machine = machines.workstation(version) if precision == "fp16" else machines.jetson(version)
 
-    gpu.measure_case(network, precision, files, settings)
+    gpu.measure_case(network, precision, files, settings, batch=2)
 
     printed = capsys.readouterr().out
-    found = re.findall(r"(\d+) detections", printed)
-    assert list(map(int, found)) == pytest.approx([count] * 3, abs=1)
-    assert (printed.count("images/s"), printed.count("=>")) == (10, 10)
-    assert machine.trt.runs["gpu"] >= 10 * 2 * len(files)  # a warm-up and a round
+    decoded, of_files, of_video = np.int_(re.findall(r"(\d+) detections", printed)).reshape(3, 3)
+    assert of_files == pytest.approx([count] * 3, abs=1)
+    for counts in (decoded, of_video):
+        assert 0 < max(counts) <= min(counts) + len(files)
+    assert [printed.count(x) for x in ("images/s", "latency", "=>")] == [15, 9, 12]
+    assert machine.trt.runs["gpu"] >= 15 * len(files)  # a warm-up and a round, in batches of two
     assert "without a CUDA graph" not in printed
 
 
@@ -113,14 +115,14 @@ def test_each_network_of_the_gpu_benchmark_runs_on_a_simulated_gpu(
     capsys,
 ):
     machines.workstation("8.5.2.2")
-    monkeypatch.setattr(gpu, "IMAGES", 6)
+    monkeypatch.setattr(gpu, "IMAGES", 8)
 
     gpu.measure(Settings(tmp_path, data, given_rounds=1))
 
     found = re.findall(r"([\d,]+) detections", capsys.readouterr().out)
-    counts = np.reshape([int(each.replace(",", "")) for each in found], (len(gpu.USUAL), 3))
-    assert counts[:3].min() > 0  # the last network has seeded weights
-    for plain, embedded, peer in counts[:3]:
+    counts = np.reshape([int(each.replace(",", "")) for each in found], (3 * len(gpu.USUAL), 3))
+    assert counts.min() > 0
+    for plain, embedded, peer in counts:
         assert embedded == pytest.approx(plain, abs=2)
         assert peer == pytest.approx(plain, rel=0.3)  # it resizes and suppresses in its own way
 
@@ -149,7 +151,7 @@ def test_the_engine_runs_alone_where_no_graph_can_be_captured(shapes, machines, 
     gpu.measure_case(network, "fp16", files[:1], settings)
     printed = capsys.readouterr().out
     assert "without a CUDA graph" in printed
-    assert printed.count("images/s") == 10
+    assert printed.count("images/s") == 15
 
 
 def test_trained_models_are_found_with_or_without_the_folder_around_them(tmp_path):

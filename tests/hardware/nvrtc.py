@@ -2,9 +2,8 @@
 
 import ctypes
 from functools import lru_cache
-from importlib import import_module
 
-from jedic.runtime.cuda.api import open_cuda
+from jedic.runtime.cuda.api import bindings, open_cuda
 from tests.runtime.chains import Arithmetic, DeviceSum
 
 # The spin keeps the output unwritten for a while, so that a missing wait reads a stale value.
@@ -18,13 +17,6 @@ extern "C" __global__ void stage(const float* a, const float* b, float* out, int
 _CYCLES = (300_000, 500_000, 20_000)  # by stage: a quick one follows a slow one
 
 
-def bindings(name, old_name):
-    try:
-        return import_module(f"cuda.bindings.{name}")
-    except ImportError:
-        return import_module(f"cuda.{old_name}")
-
-
 def checked(results):
     status, *values = results
     assert int(status) == 0, status
@@ -32,7 +24,7 @@ def checked(results):
 
 
 def compile_kernel(capability):
-    nvrtc = bindings("nvrtc", "nvrtc")
+    nvrtc = bindings("nvrtc")
     program = checked(nvrtc.nvrtcCreateProgram(SOURCE, b"stage.cu", 0, [], []))
     option = f"--gpu-architecture=sm_{capability.replace('.', '')}".encode()
     checked(nvrtc.nvrtcCompileProgram(program, 1, [option]))
@@ -43,7 +35,7 @@ def compile_kernel(capability):
 
 @lru_cache(maxsize=None)
 def kernel():
-    cuda, driver = open_cuda(), bindings("driver", "cuda")
+    cuda, driver = open_cuda(), bindings("driver")
     cuda.free(cuda.allocate(1))  # makes the context current, which the driver API needs
     module = checked(driver.cuModuleLoadData(compile_kernel(cuda.capability)))
     return checked(driver.cuModuleGetFunction(module, b"stage"))
@@ -51,7 +43,7 @@ def kernel():
 
 class _RealSum(DeviceSum):
     def new_context(self, stream):
-        driver, function = bindings("driver", "cuda"), kernel()
+        driver, function = bindings("driver"), kernel()
         types = (*[ctypes.c_void_p] * 3, ctypes.c_int, ctypes.c_int)
 
         def enqueue(arrays):

@@ -5,9 +5,10 @@ import os
 import pytest
 
 from jedic.backends import Unavailable
-from jedic.runtime.cuda.api import open_cuda
+from jedic.runtime.cuda.api import bindings, open_cuda
 from jedic.runtime.machine import this_target
 from jedic.runtime.tensorrt.library import TENSORRT, open_library
+from tests.apps.test_regions import check_against_opencv
 from tests.hardware import nvrtc
 from tests.hardware.plans import DlaPlans, TensorRTPlans
 from tests.hardware.trained import TrainedOnDla, TrainedOnGpu
@@ -32,15 +33,24 @@ def need(part, opener, *arguments):
         pytest.skip(f"needs {part}: {absence.message}")
 
 
+def need_nvrtc():
+    need("a CUDA GPU", open_cuda)
+    try:
+        bindings("nvrtc").nvrtcVersion()
+    except (Unavailable, OSError, RuntimeError):
+        pytest.skip("needs NVRTC, from the CUDA toolkit or: pip install nvidia-cuda-nvrtc")
+
+
 class TestCudaDriver(DeviceContract):
     @pytest.fixture
     def backend(self):
-        need("a CUDA GPU", open_cuda)
-        try:
-            nvrtc.bindings("nvrtc", "nvrtc").nvrtcVersion()
-        except (ImportError, OSError, RuntimeError):
-            pytest.skip("needs NVRTC, from the CUDA toolkit or: pip install nvidia-cuda-nvrtc")
+        need_nvrtc()
         return name_of(nvrtc.OnRealGpu)
+
+
+def test_the_region_kernel_matches_opencv():
+    need_nvrtc()
+    check_against_opencv(2000)
 
 
 class TestTensorRT(TensorRTPlans, TrainedOnGpu):

@@ -1,10 +1,12 @@
 import numpy as np
 import pytest
 
+import jedic
 from jedic import InputError
 from jedic.bundle.manifest import Manifest, Stage, TensorSpec
 from jedic.runtime.batches import rows, write_frame
 from jedic.runtime.host.driver import HostSlot
+from tests.graphs import kernel, noise, parse, save
 
 INPUTS = [
     TensorSpec("image", "float32", (4, 2)),
@@ -49,3 +51,42 @@ def test_inputs_that_disagree_are_refused(depths, sizes, message):
     frame = {"image": np.ones((2, 2)), "depth": np.ones(depths), "size": np.ones(sizes, int)}
     with pytest.raises(InputError, match=message):
         write_frame(frame, HostSlot(MANIFEST), MANIFEST)
+
+
+@pytest.mark.parametrize("batch", [2, 4, 6])
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "y = Transpose <perm = [2, 0, 1]> (s)",  # time first, as a CRNN gives it
+        "t = Transpose <perm = [2, 0, 1]> (s) y = Reshape(t, flat)",
+        "t = Transpose <perm = [0, 2, 1]> (s) y = Reshape(t, flat)",
+    ],
+)
+def test_each_picture_gets_its_own_part_of_an_output(tmp_path, ending, batch):
+    constants = {"w": kernel(5, 3, 4, 1), "two": [2], "flat": [-1, 5], "priors": noise(batch, 2)}
+    body = f"c = Conv(x, w) s = Squeeze(c, two) {ending} anchors = Neg(priors)"
+    model = save(parse("float[n, 3, 4, 6] x", body, "y,anchors", **constants), tmp_path / "m.onnx")
+    pictures = np.random.default_rng(0).integers(256, size=(5, 4, 6, 3), dtype=np.uint8)
+
+    def results(size):
+        options = {"target": "cpu", "app": "features", "output": tmp_path / f"{size}.jedic"}
+        with jedic.Predictor(jedic.compile(model, batch=size, **options), max_wait=60) as predict:
+            return [result.arrays for result in predict.map(pictures)]
+
+    for found, expected in zip(results(batch), results(1)):
+        for name in ("y", "anchors"):
+            np.testing.assert_allclose(found[name], expected[name], atol=1e-5)
+
+
+def test_an_input_may_hold_its_frames_along_the_axis_that_is_named_for_them(build, cli):
+    bundle = build(parse("float[4, batch, 2] x", "y = CumSum(x, zero)", zero=0), "cpu", batch=4)
+    x = noise(4, 3, 2)
+    np.save("x.npy", x)
+
+    cli("run", bundle.path, "x.npy", "-r", "y.npy")
+
+    with jedic.Pipeline(bundle) as pipeline:
+        np.testing.assert_allclose(pipeline.run(x)["y"], x.cumsum(axis=0), atol=1e-5)
+    np.testing.assert_allclose(
+        np.load("y.npy").reshape(3, 4, 2), x.cumsum(axis=0).swapaxes(0, 1), atol=1e-5
+    )

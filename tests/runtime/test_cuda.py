@@ -45,6 +45,13 @@ def test_only_a_discrete_gpu_copies_inputs_and_outputs(opened, gpu, copies):
     assert gpu.counts["cudaGraphLaunch"] == 10 * 3
 
 
+def test_streams_have_no_threads(opened):
+    before = threading.active_count()
+    with opened("gpu:dla0+dla1:gpu:gpu", buffers=2) as pipeline:
+        pipeline.run(frame(0))
+        assert threading.active_count() - before <= 3  # one for each buffer, and one that watches
+
+
 def test_frames_allocate_nothing(opened, gpu):
     with opened(device_outputs=True) as pipeline:
         pipeline.run(frame(0))

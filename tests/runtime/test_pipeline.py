@@ -141,7 +141,7 @@ def test_batches_are_full_while_items_come_within_max_wait(opened):
         assert list(places) == [0, 1, 2, 3, 0, 1, 2, 3, 0, 1]
 
 
-def test_submitting_never_waits_and_closing_lets_every_submission_end(opened, monkeypatch):
+def test_submitting_does_not_wait_and_closing_lets_every_submission_end(opened, monkeypatch):
     release, reused = threading.Event(), frame(0)
     monkeypatch.setattr(OnHost, "during", lambda *_: release.wait())
     with opened(shape=(3, 4), buffers=2) as pipeline:
@@ -155,6 +155,47 @@ def test_submitting_never_waits_and_closing_lets_every_submission_end(opened, mo
     assert isinstance(wrong.exception(), InputError)
     with pytest.raises(JedicError, match="closed"):
         pipeline.submit(reused)
+
+
+def test_a_full_queue_holds_its_submitter_back_and_a_cancelled_item_never_runs(opened, monkeypatch):
+    release, ran, futures = threading.Event(), [], []
+    monkeypatch.setattr(OnHost, "during", lambda _, x: release.wait() and ran.append(x.flat[0]))
+    with opened("gpu", buffers=1) as pipeline, ThreadPoolExecutor(1) as pool:
+        submitting = pool.submit(
+            lambda: [futures.append(pipeline.submit(frame(n))) for n in range(99)]
+        )
+        eventually(lambda: len(futures) == 65)
+        time.sleep(0.05)
+        assert len(futures) == 65  # one in flight, and the queue
+        assert all(future.cancel() for future in futures[1:60])
+        release.set()
+        submitting.result()
+
+    assert ran == [0, *range(60, 99)]
+
+
+def test_one_worker_of_each_kind_sees_the_items_in_order(opened):
+    filled, read = [], []
+
+    def pre(number, inputs):
+        time.sleep(0.001 * (number % 3))
+        return filled.append(number) or number
+
+    with opened() as pipeline:
+        steps = pre, lambda number, _: read.append(number)
+        list(pipeline.process(range(60), *steps, pre_workers=1, post_workers=1))
+    assert filled == read == list(range(60))
+
+
+def test_a_batch_that_blocks_after_quick_ones_holds_up_no_other(opened, monkeypatch):
+    monkeypatch.setattr("jedic.runtime.front_end._Flight.was_quick", lambda self: True)
+    together = threading.Barrier(2, timeout=30)
+
+    def pre(number, inputs):
+        return together.wait() if number in (20, 21) else 0
+
+    with opened("gpu") as pipeline:
+        assert len(list(pipeline.process(range(30), pre, lambda *_: None))) == 30
 
 
 def test_asyncio_can_await_a_submission_whose_callback_closes_the_pipeline(opened):

@@ -22,17 +22,21 @@ _GREY_LEVELS = 2.1  # a turned region is resampled twice
 _log = logging.getLogger(__name__)
 
 
+def kernel_can_serve(app: Application) -> bool:
+    """It does no antialiasing."""
+    is_ours = app.takes_images and not app.has_own_preprocess()
+    return is_ours and app.options["interpolation"] in INTERPOLATIONS
+
+
 def trusted_kernel(driver: Driver, app: Application) -> RegionKernel | None:
     """Return the driver's, if it does what the application would do on the host."""
-    if not app.takes_images or app.has_own_preprocess():
-        return None
-    if app.options["interpolation"] not in INTERPOLATIONS:  # it is antialiased
+    if not kernel_can_serve(app):
         return None
     try:
         if (kernel := driver.region_kernel()) is not None:
             _compare(kernel, app.resizer)
     except JedicError as error:
-        _log.warning("pictures are resized on the CPU, which is slower: %s", error)
+        _log.warning("pictures are resized on the CPU, which is slower: %s", str(error))
         return None
     return kernel
 

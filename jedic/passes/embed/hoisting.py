@@ -49,7 +49,14 @@ class Rows:
     def gather(self, source: Any, axis: int) -> gs.Variable:
         """Take the rows from a tensor or an array as it is."""
         new, shape = self._new, list(source.shape)
-        shape[axis] = self._count
+        rows, shape[axis] = shape[axis], self._count
+        # A Gather moves whole rows, where GatherElements reads an index for each value.
+        if self._batch == 1:
+            return new.op("Gather", source, new.op("Reshape", self._index, [-1]), axis=axis)
+        if axis == 1:
+            starts = rows * np.arange(self._batch, dtype=np.int64)[:, None]
+            joined = new.op("Reshape", source, [-1, *shape[2:]])
+            return new.op("Gather", joined, new.op("Add", self._index, starts), axis=0)
         narrow = [size if each in (0, axis) else 1 for each, size in enumerate(shape)]
         index = new.op("Reshape", self._index, narrow)
         index = index if narrow == shape else new.op("Expand", index, shape)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import signal
 from functools import lru_cache
 from pathlib import Path
 from types import ModuleType
@@ -11,7 +12,7 @@ from typing import Any, Sequence
 from jedic.errors import Unavailable, first_line
 from jedic.runtime.cuda.api import LEGACY_STREAM, Cuda, CudaError, bindings
 
-_HINT = "On a Jetson it comes with JetPack. Elsewhere: pip install 'cuda-bindings[all]'"
+_HINT = "On a Jetson it comes with JetPack. Elsewhere: pip install nvidia-cuda-nvrtc"
 
 
 class Kernel:
@@ -71,6 +72,9 @@ def compile_source(nvrtc: ModuleType, source: Path, capability: str) -> bytes:
         return _read(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN, program)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+        # NVRTC 11 puts these handlers back so that waits resume, and Ctrl-C would go unheard.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.siginterrupt(number, True)
 
 
 def _read(get_size: Any, get: Any, program: Any) -> bytes:

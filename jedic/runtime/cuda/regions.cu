@@ -51,7 +51,8 @@ __device__ Colour frame_pixel(const Row& row, int x, int y) {
         sample[1] = clamped((luma - row.u_green * u - row.v_green * v) >> 20, 255);
         sample[2] = clamped((luma + row.v_red * v) >> 20, 255);
     }
-    return Colour{{(float)sample[0], (float)sample[1], (float)sample[2]}};
+    Colour colour = {{(float)sample[0], (float)sample[1], (float)sample[2]}};
+    return colour;
 }
 
 // A region repeats its own edge. One that is turned may leave the frame, and is black there.
@@ -71,7 +72,7 @@ __device__ Colour region_pixel(const Row& row, int column, int line) {
 // Where a pixel of the scaled region lies in the region, along one axis.
 __device__ float source_of(int place, int scaled, int size, int interpolation) {
     if (interpolation == NEAREST) return (float)floor(place * (1 / ((double)scaled / size)));
-    if (interpolation == CORNERS_ALIGNED) return scaled > 1 ? place * (size - 1.0f) / (scaled - 1) : 0;
+    if (interpolation == CORNERS_ALIGNED) return place * (size - 1.0f) / fmaxf(scaled - 1, 1);
     return (place + 0.5f) * size / scaled - 0.5f;
 }
 
@@ -88,8 +89,8 @@ __device__ Colour scaled_pixel(const Row& row, int column, int line) {
     Colour sum = {};
     for (int j = top - reach; j <= top + reach + (y > top); j++)
         for (int i = left - reach; i <= left + reach + (x > left); i++) {
-            float weight = weight_at(x - i, row.interpolation) * weight_at(y - j, row.interpolation);
-            accumulate(sum, region_pixel(row, i, j), weight);
+            float weight = weight_at(x - i, row.interpolation);
+            accumulate(sum, region_pixel(row, i, j), weight * weight_at(y - j, row.interpolation));
         }
     return as_bytes(sum);
 }
@@ -109,16 +110,18 @@ extern "C" __global__ void fill_rows(
     if (x >= width || y >= height || !row.first[0]) return;
 
     int column = x - row.left, line = y - row.top;
-    bool is_inside = column >= 0 && line >= 0 && column < row.scaled_width && line < row.scaled_height;
-    Colour colour = is_inside ? scaled_pixel(row, column, line) : Colour{};
+    bool is_inside = column >= 0 && column < row.scaled_width;
+    is_inside &= line >= 0 && line < row.scaled_height;
+    Colour colour = {};
+    if (is_inside) colour = scaled_pixel(row, column, line);
     const float* level = colour.level;
     float grey = floorf((3735 * level[0] + 19235 * level[1] + 9798 * level[2] + 16384) / 32768);
 
     for (int c = 0; c < channels; c++) {
         float byte = channels == 1 ? grey : level[row.is_rgb ? 2 - c : c];
         float value = is_inside ? byte * row.gain[c] + row.offset[c] : row.pad[c];
-        long long place = channels_last ? (y * width + x) * channels + c : (c * height + y) * width + x;
-        place += (long long)blockIdx.z * channels * height * width;
+        int place = channels_last ? (y * width + x) * channels + c : (c * height + y) * width + x;
+        place += blockIdx.z * channels * height * width;  // no tensor has 2^31 elements
         if (type == FLOAT32) ((float*)batch)[place] = value;
         else if (type == FLOAT16) ((unsigned short*)batch)[place] = as_half(value);
         else ((unsigned char*)batch)[place] = (unsigned char)(int)value;

@@ -21,13 +21,12 @@ class DeviceFrame:
         self.written_on = written_on
         self.unsent: tuple[int, int, int] | None = None  # a copy: to, from, and how many bytes
         offsets, pitches, steps = zip(*samples.channels(strides))
-        black, *factors = COLOURS[samples.colours]
         self.fields = (  # the first of regions.cu's Row
             *(address + offset for offset in offsets),
             *pitches,
             *steps,
-            *(samples.width, samples.height, samples.format in YUV, black),
-            *(int(factor * 2**20) for factor in factors),
+            *(samples.width, samples.height, samples.format in YUV),
+            *COLOURS[samples.colours],
         )
 
 

@@ -1,6 +1,7 @@
 """With --embed, the results are those of the NumPy code, and the host has little left to do."""
 
 import json
+from importlib import import_module
 
 import cv2
 import numpy as np
@@ -11,7 +12,7 @@ from jedic import InputError, JedicError, passes
 from jedic.apps import Application, Image, run_bundle
 from jedic.apps.evaluation.shapes import write_dataset
 from jedic.apps.tasks.registry import open_application
-from jedic.ir.nodes import PRECISION
+from jedic.ir.nodes import LAYER, PRECISION
 from jedic.ir.samples import sample_inputs
 from jedic.passes.embed import pixels
 from jedic.passes.embed.columns import Columns
@@ -192,14 +193,59 @@ def shapes(tmp_path_factory):
     return write_dataset(tmp_path_factory.mktemp("shapes"), 8, seed=3)
 
 
-@pytest.mark.parametrize("resize", ["stretch", "letterbox"])
-def test_a_frame_of_another_size_is_fitted_on_the_host(bundled, shapes, resize):
-    def score(**options):
-        bundle = bundled("zoo:shapes", app_options={"resize": resize}, **options)
-        return run_bundle(bundle, shapes.parent, annotations=shapes).scores["AP50"]
+def predicted(bundle, pictures=PICTURES, **options):
+    with jedic.Predictor(bundle, **options) as predict:
+        return list(predict.map(pictures))
 
-    assert score(frame_size="400x340") == pytest.approx(score(), abs=0.05)
-    assert score() > 0.8
+
+@pytest.mark.parametrize("converted", [False, True])
+@pytest.mark.parametrize("resize", ["stretch", "letterbox", "crop"])
+def test_a_picture_of_another_size_gets_what_it_would_without_a_frame_size(
+    bundled, resize, converted
+):
+    keywords = {"app": "features", "app_options": {"resize": resize}}
+    pictures = [picture(40, 90), picture(90, 40), picture(33, 33)]
+    expected = predicted(bundled(first_plane(), "plain", **keywords), pictures)
+    graph, keywords = first_plane(), {**keywords, "frame_size": "90x40"}
+    if converted:
+        passes.embed(graph, **keywords)
+
+    found = predicted(bundled(graph, **({} if converted else keywords)), pictures)
+
+    assert_alike(found[::2], expected[::2])
+    np.testing.assert_allclose(found[1].arrays["y"], expected[1].arrays["y"], atol=0.02)
+
+
+@pytest.mark.parametrize("task", ["detect", "segment", "pose", "yolov5", "darknet", "centernet"])
+@pytest.mark.parametrize("way", ["compiled", "converted", "from the DLA"])
+def test_a_frame_with_more_candidates_than_the_default_loses_none(bundled, monkeypatch, task, way):
+    monkeypatch.setattr(import_module("jedic.passes.embed.tails"), "USUAL_CANDIDATES", 3)
+    make, options = TASKS[task]
+    device = {"target": "orin", "split": "dla", "exact": True} if way == "from the DLA" else {}
+    expected = predicted(bundled(make(2), "plain", verify=False, **device, **options))
+    graph, keywords = make(2), {"embed": True, **options}
+    if way == "converted":
+        passes.embed(graph, **options)
+        keywords = {}
+
+    bundle = bundled(graph, **device, **keywords)
+
+    assert bundle.manifest.outputs[0].shape == (2, 3, 6)
+    assert len(bundle.manifest.outputs) == 2 + {"segment": 2, "pose": 1}.get(task, 0)
+    assert max(map(len, expected)) > 3
+    assert_alike(predicted(bundle), expected)
+
+
+def test_a_table_of_rows_is_not_transposed_whole():
+    make, options = TASKS["yolov5"]
+    graph = make(1)
+    with graph.insert_after(graph.outputs[0]) as new:  # or the tail would undo the model's own
+        new.op("Relu", graph.outputs[0])
+    (_, boxes, _), own = graph.outputs[0].shape, {node.name for node in graph.nodes}
+    passes.embed(graph, top_k=5, **options)
+    turned = [node for node in graph.nodes if node.name not in own and node.attrs[LAYER]]
+    sizes = [np.prod(node.outputs[0].shape) for node in turned if node.op == "Transpose"]
+    assert max(sizes) <= boxes  # one column
 
 
 def test_candidates_beyond_k_are_counted_and_the_threshold_stays_a_choice(cli, shapes):

@@ -1,0 +1,340 @@
+"""The region kernel: its source on the real NVRTC, and on the simulated GPU against OpenCV."""
+
+import ctypes
+import signal
+import sys
+import threading
+import types
+from contextlib import closing
+from importlib import import_module, metadata
+
+import av
+import cv2
+import numpy as np
+import pytest
+
+import jedic
+from benchmarks.int8 import MODELS
+from jedic.apps import Image, Source, run_bundle
+from jedic.apps.tasks.preprocessing import Preprocessing, Preprocessor
+from jedic.passes.int8.dequantizing import dequantize, is_quantized
+from jedic.runtime.cuda.api import open_cuda
+from jedic.runtime.cuda.arrays import DeviceArray, Heap
+from jedic.runtime.cuda.nvrtc import compile_source
+from jedic.runtime.cuda.regions import INTERPOLATIONS, SOURCE, RegionKernel
+from jedic.runtime.frames import COLOURS, FORMATS, YUV, ImageShape, Region
+from tests.apps.test_run import Watcher
+from tests.doubles.nvrtc import COMPILER, make_nvrtc
+
+RESIZES = "stretch", "letterbox", "letterbox-corner", "crop", "stretch-crop"
+
+needs_a_compiler = pytest.mark.skipif(COMPILER is None, reason="needs a C++ compiler")
+
+
+@pytest.mark.parametrize("capability", ["8.7", "11.0"], ids=["orin", "thor"])
+def test_the_real_bindings_compile_it(capability):
+    nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
+    _library_of("nvidia-cuda-nvrtc")
+    assert compile_source(nvrtc, SOURCE, capability).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(("cuda", "capability"), [(11, "7.2"), (11, "8.7"), (12, "8.7")])
+def test_the_nvrtc_of_earlier_jetpacks_compiles_it_and_ctrl_c_is_still_heard(cuda, capability):
+    nvrtc = _Bindings(_library_of(f"nvidia-cuda-nvrtc-cu{cuda}"))
+    assert compile_source(nvrtc, SOURCE, capability).startswith(b"\x7fELF")
+
+    (held := threading.Lock()).acquire()
+    threading.Timer(0.1, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
+    (rescue := threading.Timer(20, held.release)).start()
+    with pytest.raises(KeyboardInterrupt):
+        held.acquire()
+    assert rescue.is_alive()
+    rescue.cancel()
+
+
+class _Bindings:
+    """The few calls of NVRTC's bindings, for a library of another CUDA than theirs."""
+
+    def __init__(self, library):
+        self._library = library
+
+    def nvrtcCreateProgram(self, source, name, *headers):
+        program = ctypes.c_void_p()
+        status = self._library.nvrtcCreateProgram(
+            ctypes.byref(program), source, name, 0, None, None
+        )
+        return status, program
+
+    def nvrtcCompileProgram(self, program, count, options):
+        return (
+            self._library.nvrtcCompileProgram(program, count, (ctypes.c_char_p * count)(*options)),
+        )
+
+    def nvrtcDestroyProgram(self, program):
+        self._library.nvrtcDestroyProgram(ctypes.byref(program))
+
+    def __getattr__(self, name):
+        function, size = getattr(self._library, name), ctypes.c_size_t()
+        if name.endswith("Size"):
+            return lambda program: (function(program, ctypes.byref(size)), size.value)
+        return function
+
+
+def _library_of(package):
+    try:
+        files = sorted(x.locate() for x in metadata.files(package) if ".so." in x.name)
+    except metadata.PackageNotFoundError:
+        pytest.skip(f"needs {package}")
+    _, library = (ctypes.CDLL(str(file)) for file in files if ".alt." not in file.name)
+    return library
+
+
+def random_case(rng, heap):
+    """Return an image on the host or the GPU, the same on the host, and how to fill a row."""
+
+    def pick(choices):
+        return choices[rng.integers(len(choices))]
+
+    format, interpolation, turned = pick(FORMATS), pick(INTERPOLATIONS), rng.random() < 0.2
+    width, height = (rng.integers(1, 60, 2) * (2 if format in YUV else 1)).tolist()
+    rows, depth = height * 3 // 2 if format in YUV else height, {"bgr": 3, "bgrx": 4}.get(format, 1)
+    padded = rng.integers(256, size=(rows, width + pick([0, 6]) * (format != "i420"), depth))
+    if turned or interpolation == "darknet":  # OpenCV 4 warps in steps of a 32nd of a pixel
+        padded = 96 + padded // 8
+    padded = padded.astype(np.uint8)
+    colours = pick([*COLOURS])
+    image = reference = Image.of(padded[:, :width], format, colours)
+    if rng.random() < 0.3:
+        image = Image.of(on_the_gpu(heap, padded, width), format, colours)
+        np.testing.assert_array_equal(image.anew().pixels, reference.pixels)
+    if turned or rng.random() < 0.4:
+        x, y = (int(rng.integers(side)) for side in (width, height))
+        size = (int(rng.integers(1, side + 1)) for side in (width - x, height - y))
+        region = Region.turned((x, y), *size, rng.normal()) if turned else Region(*size, x, y)
+        image, reference = image.crop(region), reference.crop(region)
+    levels = {"channels": pick(["rgb", "bgr"]), "mean": (0.4, 0.5, 0.6), "std": (0.2, 0.3, 0.4)}
+    settings = Preprocessing(resize=pick(RESIZES), interpolation=interpolation, pad=127.5, **levels)
+    layout = ImageShape(pick([3, 3, 1]), *rng.integers(4, 50, 2).tolist(), pick([False, True]))
+    dtype = pick(["float32", "float16", "uint8", "int8"])
+    return image, reference, Preprocessor(settings, layout, dtype)
+
+
+def on_the_gpu(heap, padded, width=None):
+    array = DeviceArray(heap, padded.shape, np.uint8)
+    heap.cuda.copy_now(array.reserve(padded.nbytes), padded.ctypes.data, padded.nbytes)
+    shape = len(padded), width or padded.shape[1], *padded.shape[2:]
+    interface = {**array.__cuda_array_interface__, "shape": shape, "strides": padded.strides}
+    return types.SimpleNamespace(__cuda_array_interface__=interface)
+
+
+def check_against_opencv(cases):
+    rng, cuda = np.random.default_rng(0), open_cuda()
+    stream = cuda.new_stream()
+    with closing(Heap(cuda)) as heap, closing(RegionKernel(heap, stream)) as kernel:
+        for _ in range(cases):
+            image, reference, host = random_case(rng, heap)
+            across, down = host.scaled_size(image.width, image.height)
+            if across * down > 64 * host.layout.width * host.layout.height:
+                continue  # the host only approximates the centre of so long a strip
+            shape = host.layout.of_batch(1)
+            found = kernel.try_out(shape, host.dtype, lambda x: host.describe(image, x, 0))  # noqa: B023
+            host.write(reference, expected := np.empty_like(found))
+
+            difference = np.abs(host.layout.planes(found.astype(float) - expected))
+            levels = difference.max(axis=(1, 2)) / host.gains
+            case = image.samples.format, image.samples.colours, image.region, host.settings
+            # A turned region is resampled twice, and each time may round the other way.
+            is_turned = image.region is not None and image.region.sine
+            assert levels.max() < (2.2 if is_turned else 1.2), case
+    cuda.destroy_stream(stream)
+
+
+@needs_a_compiler
+@pytest.mark.parametrize("machine", ["jetson", "workstation"])
+def test_it_matches_opencv_within_one_grey_level(machines, machine):
+    getattr(machines, machine)()
+    check_against_opencv(400)
+
+
+@pytest.fixture
+def on_a_gpu(machines, tmp_path):
+    """A discrete GPU, and a function that compiles for it."""
+    if COMPILER is None:
+        pytest.skip("needs a C++ compiler")
+    gpu, names = machines.workstation().gpu, iter("abcd")
+
+    def compiled(model="zoo:shapes", **options):
+        options = {"target": "gpu", "precision": "fp32", **options}
+        return jedic.compile(model, output=tmp_path / f"{next(names)}.jedic", **options)
+
+    return gpu, compiled
+
+
+def assert_near(found, expected):
+    assert [x.classes.tolist() for x in found] == [x.classes.tolist() for x in expected]
+    for one, other in zip(found, expected):
+        np.testing.assert_allclose(one.boxes, other.boxes, atol=1)
+
+
+def detected(bundle, inputs, **options):
+    results = []
+    run_bundle(bundle, inputs, writers=[Watcher(results.append)], **options)
+    return [x[np.argsort(x.boxes[:, 0])] for x in results]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"embed": True, "batch": 3}, {"frame_size": "64x48"}, {"cuda_graphs": False}]
+)
+def test_it_is_the_default_and_one_graph_serves_every_size(on_a_gpu, detector, pictures, options):
+    gpu, compiled = on_a_gpu
+    expected = detected(detector, pictures)
+    with jedic.Pipeline(compiled(**options)) as pipeline:
+        before = gpu.counts.copy()
+        assert_near(detected(pipeline, pictures), expected)
+
+    new, batches = gpu.counts - before, -(-len(expected) // options.get("batch", 1))
+    assert new["region kernel"] == batches + 1  # once for its check
+    assert new["cudaGraphLaunch"] == batches * options.get("cuda_graphs", True)
+    assert new["cudaStreamBeginCapture"] == 0
+
+
+@needs_a_compiler
+def test_it_fills_a_dla_stage_too_and_a_jetson_copies_no_frame(
+    machines, pictures, detector, tmp_path
+):
+    gpu = machines.jetson().gpu
+    bundle = jedic.compile("zoo:shapes", split="dla", exact=True, output=tmp_path / "a.jedic")
+    expected = detected(detector, pictures)
+    assert [*map(len, detected(bundle, pictures))] == [*map(len, expected)]
+    assert gpu.counts["region"] >= len(expected)
+
+
+def frame_uploads(gpu, monkeypatch, nbytes):
+    sizes, copy = [], gpu.copy
+    monkeypatch.setattr(gpu, "copy", lambda *x: sizes.append(x[2]) or copy(*x))
+    return lambda: sizes.count(nbytes)
+
+
+def test_a_frame_is_uploaded_once_for_its_tiles_and_crops(on_a_gpu, pictures, monkeypatch):
+    gpu, compiled = on_a_gpu
+    file, bundle = min(pictures.glob("*.jpg")), compiled(batch=2, app_options={"decode": "full"})
+    uploads = frame_uploads(gpu, monkeypatch, cv2.imread(str(file)).nbytes)
+    monkeypatch.setattr(Preprocessor, "_visible", _only_for_the_check(Preprocessor._visible))
+
+    (found,) = detected(bundle, file, tile=True, then=bundle)
+
+    assert uploads() == 1
+    assert len(found) == len(found.then) > 0
+
+
+def _only_for_the_check(resize):
+    def guarded(self, *arguments, **keywords):
+        assert self.layout.width < 64, "the host has resized a picture"
+        return resize(self, *arguments, **keywords)
+
+    return guarded
+
+
+def test_a_picture_in_gpu_memory_stays_there(on_a_gpu, pictures, detector, monkeypatch):
+    gpu, compiled = on_a_gpu
+    pixels = cv2.imread(str(min(pictures.glob("*.jpg"))))
+    with closing(Heap(open_cuda())) as heap:
+        picture = on_the_gpu(heap, pixels)
+        copies = frame_uploads(gpu, monkeypatch, pixels.nbytes)
+        with jedic.Predictor(compiled()) as detect:
+            found = detect(picture), detect.submit(picture).result()
+        assert copies() == 0
+        with jedic.Predictor(detector) as on_the_cpu:
+            assert_near(found, [on_the_cpu(picture), on_the_cpu(pixels)])
+
+
+def test_a_submitted_picture_may_be_reused_and_frames_allocate_nothing(on_a_gpu, pictures):
+    gpu, compiled = on_a_gpu
+    pixels = cv2.imread(str(min(pictures.glob("*.jpg"))))
+    with jedic.Predictor(compiled(buffers=1)) as detect:
+        count, reused = len(detect(pixels)), pixels.copy()
+        future = detect.submit(reused)
+        reused[...] = 0
+        assert len(future.result()) == count > 0
+        before = gpu.counts["cudaHostAlloc"]
+        assert [len(detect(x)) for x in (reused, pixels) * 5] == [0, count] * 5
+        assert gpu.counts["cudaHostAlloc"] == before
+
+
+@pytest.mark.parametrize("colours", [(2, 1), (1, 1), (1, 2)], ids=["601", "709", "709, full"])
+def test_a_video_reaches_the_gpu_as_yuv(
+    on_a_gpu, colours, pictures, detector, tmp_path, monkeypatch
+):
+    gpu, compiled = on_a_gpu
+    frames = [cv2.resize(cv2.imread(str(x)), (160, 120)) for x in sorted(pictures.glob("*.jpg"))]
+    with av.open(str(video := tmp_path / "clip.mp4"), "w") as file:
+        stream = file.add_stream("libx264", 25, options={"qp": "4"})
+        stream.width, stream.height = 160, 120
+        stream.codec_context.colorspace, stream.codec_context.color_range = colours
+        for pixels in frames:
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="bgr24")))
+        file.mux(stream.encode())
+    image = next(Source(video).frames([], 1)).content
+    planes = np.concatenate([plane.ravel() for plane in image.samples.planes]).reshape(-1, 160)
+    by_our_factors = Image.of(planes, "i420", image.samples.colours).pixels
+    assert np.abs(by_our_factors.astype(int) - image.pixels).max() <= 3  # FFmpeg's rounding
+    expected, uploads = detected(detector, video), frame_uploads(gpu, monkeypatch, 160 * 180)
+    monkeypatch.setattr("jedic.apps.io.yuv._to_bgr", None)
+
+    assert_near(detected(compiled(), video), expected)
+    assert uploads() == len(frames)
+
+
+def test_spare_outputs_leave_the_device_only_for_a_crowd(on_a_gpu, pictures, detector, monkeypatch):
+    gpu, compiled = on_a_gpu
+    monkeypatch.setattr(import_module("jedic.passes.embed.tails"), "USUAL_CANDIDATES", 40)
+    bundle = compiled(embed=True, batch=2)
+    downloads = frame_uploads(gpu, monkeypatch, bundle.manifest.stages[0].outputs[-1].nbytes)
+    detected(bundle, pictures, options={"threshold": 0.9})
+    assert downloads() == 0
+
+    options = {"threshold": 1e-7, "nms": 1}
+    found, expected = (detected(x, pictures, options=options) for x in (bundle, detector))
+
+    assert downloads() > 0
+    assert [*map(len, found)] == pytest.approx([*map(len, expected)], rel=0.1)
+    assert max(map(len, found)) > 40
+
+
+@pytest.mark.parametrize("fault", ["missing", "wrong"])
+def test_without_a_sound_kernel_the_host_resizes(
+    on_a_gpu, pictures, detector, monkeypatch, caplog, fault
+):
+    _, compiled = on_a_gpu
+    wrong = make_nvrtc(lambda source: source.replace(b"2 - c : c", b"c : 2 - c"))
+    monkeypatch.setitem(sys.modules, "cuda.bindings.nvrtc", wrong if fault == "wrong" else None)
+
+    assert_near(detected(compiled(), pictures), detected(detector, pictures))
+    assert caplog.text.count("resized on the CPU") == 1
+
+
+def test_an_antialiased_resize_stays_on_the_host(on_a_gpu, pictures, caplog):
+    gpu, compiled = on_a_gpu
+    assert sum(map(len, detected(compiled(), pictures, options={"interpolation": "area"}))) > 7
+    assert (gpu.counts["region"], caplog.text) == (0, "")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["Yolo-Fastest", "yolox_nano", "YOLOv8n", "YOLOv8n-seg", "YOLO11n-pose"]
+)
+def test_trained_models_score_as_on_the_hosts_path(on_a_gpu, data, monkeypatch, name):
+    gpu, compiled = on_a_gpu
+    graph, coco = jedic.load(data / MODELS[name].path), data / "coco"
+    if is_quantized(graph):
+        dequantize(graph)
+    labels = coco / f"{MODELS[name].labels}_val2017.json"
+    with jedic.Pipeline(compiled(graph, verify=False)) as pipeline:
+        found = run_bundle(pipeline, coco / "val2017", annotations=labels).scores
+        assert gpu.counts["region"] >= 100
+        monkeypatch.setattr("jedic.apps.inference.trusted_kernel", lambda *_: None)
+        expected = run_bundle(pipeline, coco / "val2017", annotations=labels).scores
+
+    measures = [key for key in expected if key.endswith("AP")]
+    print({key: (round(found[key], 4), round(expected[key], 4)) for key in measures})
+    assert max(abs(found[key] - expected[key]) for key in measures) <= 0.002
