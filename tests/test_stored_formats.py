@@ -83,11 +83,13 @@ def test_tune_knows_the_conditions_of_earlier_studies(monkeypatch, options, dige
 EMBEDDED = FORMAT_1 / "embedded"
 
 
-@pytest.mark.parametrize("stored", ["bundle", "graph", "cache with gains"])
+@pytest.mark.parametrize("stored", ["bundle", "graph", "cache with gains", "crowd"])
 def test_what_was_stored_with_embed_finds_what_it_found(stored, tmp_path):
     bundle, options = EMBEDDED / "tiny.jedic", {"target": "orin", "output": tmp_path / "x.jedic"}
     if stored == "graph":
         bundle = jedic.compile(EMBEDDED / "tiny.onnx", **options)
+    elif stored == "crowd":  # its tail keeps two candidates, and its frames are 48 x 20
+        bundle = FORMAT_1 / "crowd.jedic"
     elif stored != "bundle":
         cache = bundle / "stages/calibration.cache"
         options.update(split="dla", precision="int8", calibration=cache, embed=True)
@@ -96,6 +98,13 @@ def test_what_was_stored_with_embed_finds_what_it_found(stored, tmp_path):
         found = detect((np.arange(24 * 32 * 3).reshape(24, 32, 3) * 7 % 256).astype(np.uint8))
     assert (found.classes[0], found.scores[0]) == (2, pytest.approx(0.732, abs=0.01))
     assert found.boxes[0] == pytest.approx([2.55, 11.4, 3.3, 17.4], abs=0.2)
+    assert len(found) > 100
+
+
+def test_a_stored_bundle_knows_where_its_tensors_hold_their_frames():
+    one_frame = np.arange(6, dtype=np.float32).reshape(3, 1, 2)
+    with jedic.Pipeline(FORMAT_1 / "time-major.jedic") as pipeline:
+        assert pipeline.run(one_frame)["y"].tolist() == [[0, 1], [2, 3], [4, 5]]
 
 
 def test_a_profile_keeps_each_trials_precisions():
