@@ -1,6 +1,7 @@
 """The region kernel: its source on the real NVRTC, and on the simulated GPU against OpenCV."""
 
 import ctypes
+import locale
 import signal
 import sys
 import threading
@@ -39,9 +40,11 @@ def test_the_real_bindings_compile_it(capability):
 
 
 @pytest.mark.parametrize(("cuda", "capability"), [(11, "7.2"), (11, "8.7"), (12, "8.7")])
-def test_the_nvrtc_of_earlier_jetpacks_compiles_it_and_ctrl_c_is_still_heard(cuda, capability):
+def test_the_nvrtc_of_earlier_jetpacks_compiles_it_and_leaves_no_trace(cuda, capability):
     nvrtc = _Bindings(_library_of(f"nvidia-cuda-nvrtc-cu{cuda}"))
+    encoding = locale.getpreferredencoding(False)
     assert compile_source(nvrtc, SOURCE, capability).startswith(b"\x7fELF")
+    assert locale.getpreferredencoding(False) == encoding
 
     (held := threading.Lock()).acquire()
     threading.Timer(0.1, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()

@@ -86,7 +86,7 @@ def plant_a_buffer_sized_from_its_shape(patch):
     [
         (plant_a_missing_wait, "unordered access"),
         (plant_a_slot_reused_early, "unordered access"),
-        (plant_a_shared_context, "races other work for an execution context"),
+        (plant_a_shared_context, "ran after its execution context had changed"),
         (plant_a_wrong_core, "8 == 0"),
         (plant_a_buffer_sized_from_its_shape, "runs past the end"),
     ],

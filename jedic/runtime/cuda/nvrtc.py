@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import signal
+from concurrent.futures import Future
 from functools import lru_cache
 from pathlib import Path
 from types import ModuleType
@@ -11,6 +12,8 @@ from typing import Any, Sequence
 
 from jedic.errors import Unavailable, first_line
 from jedic.runtime.cuda.api import LEGACY_STREAM, Cuda, CudaError, bindings
+from jedic.runtime.futures import attempt, settle
+from jedic.runtime.workers import Worker
 
 _HINT = "On a Jetson it comes with JetPack. Elsewhere: pip install nvidia-cuda-nvrtc"
 
@@ -57,6 +60,20 @@ class Kernel:
 @lru_cache(maxsize=8)
 def compile_source(nvrtc: ModuleType, source: Path, capability: str) -> bytes:
     """Return machine code for a compute capability, such as "8.7"."""
+    # Before 12.6.2, NVRTC leaves its thread in the C locale, where Python reads files as ASCII.
+    code: Future[bytes] = Future()
+    thread = Worker("nvrtc", lambda: settle(code, attempt(_compile, nvrtc, source, capability)))
+    try:
+        thread.start()
+        thread.join()
+        return code.result()
+    finally:
+        # NVRTC 11 puts these handlers back so that waits resume, and Ctrl-C would go unheard.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.siginterrupt(number, True)
+
+
+def _compile(nvrtc: ModuleType, source: Path, capability: str) -> bytes:
     try:
         status, program = nvrtc.nvrtcCreateProgram(
             source.read_bytes(), source.name.encode(), 0, [], []
@@ -72,9 +89,6 @@ def compile_source(nvrtc: ModuleType, source: Path, capability: str) -> bytes:
         return _read(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN, program)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
-        # NVRTC 11 puts these handlers back so that waits resume, and Ctrl-C would go unheard.
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.siginterrupt(number, True)
 
 
 def _read(get_size: Any, get: Any, program: Any) -> bytes:
