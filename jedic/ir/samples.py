@@ -35,3 +35,11 @@ def _blocks(random: np.random.RandomState, shape: tuple[int, ...]) -> Array:
         coarse = random.random_sample([int(axis.max(initial=0)) + 1 for axis in cells])
         total += np.asarray(coarse)[np.ix_(*cells)]
     return total / len(grains)
+
+
+def noise_for(
+    tensor: gs.Variable, random: np.random.RandomState, mean: float, spread: float
+) -> Array:
+    """Return normal noise. Whole numbers are 0 or 1, which are safe as indices."""
+    values = random.normal(mean, spread, tensor.shape)
+    return np.asarray(values if np.dtype(tensor.dtype).kind == "f" else values > 0.5, tensor.dtype)

@@ -8,13 +8,13 @@ from typing import Iterable, Iterator, Mapping
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from jedic.arrays import Array
 from jedic.errors import JedicError
 from jedic.ir import Graph, order
 from jedic.ir.equivalents import has_equivalents
 from jedic.ir.evaluate import open_session
 from jedic.ir.names import all_tensors
 from jedic.ir.nodes import bodies, is_op, is_standard, is_static, layer_of, producer, reads, writes
+from jedic.ir.samples import noise_for
 from jedic.ir.shapes import find_schema
 
 # The mean and spread of each trial's values. A threshold passes none, all or some of them.
@@ -81,12 +81,7 @@ def _try_out(graph: Graph, names: set[str]) -> list[dict[str, tuple[int, ...]]]:
     with suppress(JedicError):
         session = open_session(nodes, inputs, wanted, graph.opsets, optimize=False)
         for mean, spread in _TRIALS:
-            feed = {t.name: _typed(random.normal(mean, spread, t.shape), t) for t in inputs}
+            feed = {t.name: noise_for(t, random, mean, spread) for t in inputs}
             with suppress(JedicError):  # such as a Reshape of nothing
                 trials.append({name: np.shape(x) for name, x in session.run(feed).items()})
     return trials
-
-
-def _typed(values: Array, tensor: gs.Variable) -> Array:
-    """Whole numbers are 0 or 1, which are safe as indices."""
-    return np.asarray(values if np.dtype(tensor.dtype).kind == "f" else values > 0.5, tensor.dtype)

@@ -20,7 +20,7 @@ from jedic.models.rebatch import rebatch
 ShapeOption = Union[str, Sequence[int], Sequence[str], Mapping[str, Any], None]
 Shapes = Dict[Optional[str], Tuple[int, ...]]  # by input; None stands for the only one
 
-BATCH_AXES = "batch_axes"  # in a graph's metadata: the inputs whose batch axis is not the first
+BATCH_AXES = "batch_axes"  # in a graph's metadata: those that the file names, if not the first
 
 _log = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ def fix_inputs(graph: Graph, shapes: Shapes, batch: int | None) -> tuple[int, in
     for tensor in graph.inputs:
         named = zip(tensor.shape or (), given.get(tensor.name, ()))
         symbols.update({old: new for old, new in named if isinstance(old, str)})
-    axes = {**graph.metadata.get(BATCH_AXES, {}), **_named_batch_axes(graph.inputs)}
+    axes = {**graph.metadata.get(BATCH_AXES, {}), **_named_batch_axes(graph)}
     if axes:
         graph.metadata[BATCH_AXES] = axes
     wanted = [
@@ -101,14 +101,13 @@ def fix_inputs(graph: Graph, shapes: Shapes, batch: int | None) -> tuple[int, in
     return old, new
 
 
-def _named_batch_axes(inputs: Sequence[gs.Variable]) -> dict[str, int]:
-    """Return those that are not first: named for the batch, or as an image's first axis is."""
-    of_images = {tensor.shape[0] for tensor in inputs if len(tensor.shape or ()) == 4}
-
-    def is_batch(size: object) -> bool:
-        return isinstance(size, str) and ("batch" in size.lower() or size in of_images)
-
-    found = {t.name: [*map(is_batch, t.shape or ())] for t in inputs}
+def _named_batch_axes(graph: Graph) -> dict[str, int]:
+    """Return those that are not first: named for the batch, or else as an image's first axis is."""
+    edges = {tensor.name: [*(tensor.shape or ())] for tensor in (*graph.inputs, *graph.outputs)}
+    symbols = {size for t in graph.inputs for size in edges[t.name] if isinstance(size, str)}
+    named = {size for size in symbols if "batch" in size.lower()}
+    named = named or symbols & {edges[t.name][0] for t in graph.inputs if len(edges[t.name]) == 4}
+    found = {name: [size in named for size in shape] for name, shape in edges.items()}
     return {name: axes.index(True) for name, axes in found.items() if any(axes) and not axes[0]}
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import chain
+from typing import Iterator, NamedTuple, Sequence
 
 import numpy as np
 from msgspec.structs import replace
@@ -12,51 +14,82 @@ from jedic.bundle.manifest import TensorSpec
 from jedic.errors import JedicError
 from jedic.ir import Graph
 from jedic.ir.evaluate import open_session
-from jedic.ir.nodes import layer_of
-from jedic.ir.samples import sample_inputs
+from jedic.ir.nodes import is_op, layer_of
+from jedic.ir.samples import noise_for, sample_inputs
+from jedic.models.input_shapes import BATCH_AXES
 
 _ROUNDING, _SHARE_OF_CHANGE = 1e-6, 0.1
+_SPREADS = (1, 1e3)  # of noise, for an output that plausible frames leave as it is
+
+
+class _Shift(NamedTuple):
+    """An output for a batch, and for the same frames moved on by one."""
+
+    old: Array
+    new: Array
+    change: float
 
 
 def with_batch_axes(
     graph: Graph, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], batch: int
 ) -> list[TensorSpec]:
-    """Where the shapes leave doubt, move the frames on by one, and see what moves with them."""
-    made = (graph.tensor(tensor.name).inputs for tensor in outputs)
+    """Where the shapes leave doubt, move the frames on by one, and see what moves with them.
+
+    Where that shows nothing, take the axis that the file names, or the plainest that fits.
+    """
+    if batch == 1:
+        return list(outputs)
+    named = graph.metadata.get(BATCH_AXES, {})
+    is_turned = any(is_op(x, "Transpose") and x.attrs.get("perm", [-1])[0] for x in graph.nodes)
     outputs = [  # a constant, such as anchors, is the whole batch's
-        replace(t, batch_axis=None) if batch > 1 and None in map(layer_of, nodes) else t
-        for t, nodes in zip(outputs, made)
+        replace(t, batch_axis=None) if None in map(layer_of, graph.tensor(t.name).inputs) else t
+        for t in outputs
     ]
-    doubtful = [tensor for tensor in outputs if batch > 1 and _is_doubtful(tensor, batch)]
-    if not doubtful:
-        return list(outputs)
-    frames = sample_inputs(graph.inputs)
-    try:
-        session = open_session(graph.nodes, graph.inputs, graph.outputs, graph.opsets)
-        before = session.run(frames)
-        after = session.run({t.name: _moved(frames[t.name], t, batch) for t in inputs})
-    except JedicError:  # it has a custom operator
-        return list(outputs)
-    return [_explaining(t, batch, before, after) if t in doubtful else t for t in outputs]
+    doubtful = [tensor.name for tensor in outputs if _is_doubtful(tensor, batch, is_turned)]
+    shifts = _shifts(graph, inputs, doubtful, batch) if doubtful else {}
+    return [
+        _explaining(t, batch, named.get(t.name), shifts.get(t.name)) if t.name in doubtful else t
+        for t in outputs
+    ]
 
 
-def _is_doubtful(tensor: TensorSpec, batch: int) -> bool:
+def _is_doubtful(tensor: TensorSpec, batch: int, is_turned: bool) -> bool:
+    """`is_turned` says that the graph moves the first axis of some tensor."""
     if tensor.batch_axis is None or not (shape := tensor.static_shape):
         return False
-    return batch in shape[1:] if shape[0] == batch else any(size % batch == 0 for size in shape)
+    if shape[0] == batch:
+        return batch in shape[1:] or (is_turned and any(size % batch == 0 for size in shape[1:]))
+    return any(size % batch == 0 for size in shape)
+
+
+def _shifts(
+    graph: Graph, inputs: Sequence[TensorSpec], names: Sequence[str], batch: int
+) -> dict[str, _Shift]:
+    """Try ever wilder frames until each of those outputs has changed."""
+    shifts, random = {}, np.random.RandomState(0)
+    noises = ({t.name: noise_for(t, random, 0.5, x) for t in graph.inputs} for x in _SPREADS)
+    with suppress(JedicError):  # it has a custom operator
+        session = open_session(graph.nodes, graph.inputs, graph.outputs, graph.opsets)
+        for frames in chain([sample_inputs(graph.inputs)], noises):
+            old = session.run(frames)
+            new = session.run({t.name: _moved(frames[t.name], t, batch) for t in inputs})
+            for name in names:
+                shifts[name] = _Shift(old[name], new[name], relative_error(old[name], new[name]))
+            if not (names := [name for name in names if shifts[name].change <= _ROUNDING]):
+                break
+    return shifts
 
 
 def _explaining(
-    tensor: TensorSpec, batch: int, before: Mapping[str, Array], after: Mapping[str, Array]
+    tensor: TensorSpec, batch: int, named: int | None, shift: _Shift | None
 ) -> TensorSpec:
-    old, new = before[tensor.name], after[tensor.name]
-    change = relative_error(old, new)
-    for reading in _readings(tensor, batch):
-        if (
-            relative_error(_moved(old, reading, batch), new)
-            <= _SHARE_OF_CHANGE * change + _ROUNDING
-        ):
-            return reading if change or reading.merged == (1, 1) else tensor
+    change = shift.change if shift else 0
+    for reading in sorted(_readings(tensor, batch), key=lambda x: x.batch_axis != named):
+        if change <= _ROUNDING and reading.merged != (1, 1):
+            continue
+        error = relative_error(_moved(shift.old, reading, batch), shift.new) if shift else 0
+        if error <= _SHARE_OF_CHANGE * change + _ROUNDING:
+            return reading
     return tensor
 
 

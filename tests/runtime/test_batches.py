@@ -4,9 +4,10 @@ import pytest
 import jedic
 from jedic import InputError
 from jedic.bundle.manifest import Manifest, Stage, TensorSpec
+from jedic.passes.outline import outline
 from jedic.runtime.batches import rows, write_frame
 from jedic.runtime.host.driver import HostSlot
-from tests.graphs import kernel, noise, parse, save
+from tests.graphs import kernel, load, noise, parse, save
 
 INPUTS = [
     TensorSpec("image", "float32", (4, 2)),
@@ -90,3 +91,41 @@ def test_an_input_may_hold_its_frames_along_the_axis_that_is_named_for_them(buil
     np.testing.assert_allclose(
         np.load("y.npy").reshape(3, 4, 2), x.cumsum(axis=0).swapaxes(0, 1), atol=1e-5
     )
+
+
+TURN = "Transpose <perm = [1, 0, 2]>"
+LABELS = "b = Add(x, blank) labels = ArgMax <axis = 2> (b)"
+
+
+@pytest.mark.parametrize(
+    ("given", "body", "shape"),
+    [
+        ("int64[n, 4] x", f"e = Gather(table, x) y = {TURN} (e)", (4, 3, 5)),
+        ("int64[4, batch] x", "y = Gather(table, x)", (4, 3, 5)),
+        ("float[4, batch, 2, 2] x", "y = CumSum(x, zero)", (4, 3, 2, 2)),
+        ("float[n, 4, 5] x", f"t = {TURN} (x) y = Reshape(t, wide)", (4, 15)),
+        ("float[n, 4, 5] x", f"{LABELS} y = {TURN} (labels)", (4, 3, 1)),
+        ("float[n, 4, 5] x", f"{LABELS} y = Reshape(labels, flat)", (12,)),
+    ],
+)
+def test_the_batch_axis_is_found_where_plausible_frames_all_give_the_same(
+    machines, tmp_path, given, body, shape
+):
+    machines.workstation()
+    constants = {"table": noise(9, 5), "blank": [20.0, 0, 0, 0, 0], "wide": [4, -1], "flat": [-1]}
+    output = "int64[] y" if "ArgMax" in body else "y"
+    model = save(parse(given, body, output, zero=0, **constants), tmp_path / "m.onnx")
+    bundle = jedic.compile(model, batch=4, target="gpu", precision="fp32", output=tmp_path / "b")
+    (entry,) = (graph := jedic.load(model, batch=3)).inputs
+    x = np.random.default_rng(0).integers(9, size=entry.shape).astype(entry.dtype)
+    x *= 1 if entry.dtype == np.int64 else 10
+
+    with jedic.Pipeline(bundle) as host, jedic.Pipeline(bundle, device_outputs=True) as device:
+        for found in (host.run(x)["y"], device.run(x)["y"].numpy()):
+            assert found.shape == shape
+            np.testing.assert_allclose(found, graph.run({"x": x})["y"])
+
+
+def test_a_model_that_cannot_be_run_has_the_batch_axis_that_its_file_names():
+    model = parse("float[batch, 4] x", "y = own.Turn(x)", "float[4, batch] y")
+    assert outline(load(model, batch=4), 4).manifest.outputs[0].batch_axis == 1
