@@ -118,7 +118,9 @@ class _Pictures:
         if isinstance(self._results, list):
             result = self._results[row]
         else:  # each by itself, so that one that fails spoils no other
-            result = self._app.postprocess(self._contexts[row], self._outputs.row(row))
+            own = rows(self._manifest, self._outputs.arrays, row, row + 1)
+            own.peek = self._slot.peek
+            result = self._app.postprocess(self._contexts[row], own)
         job.has_lost_candidates = row in self._outputs.truncated
         if job.tiles:
             return Later([*job.tiles.values()], partial(_merged, self._app, job, result))

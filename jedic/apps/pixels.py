@@ -53,8 +53,12 @@ class Image:
         return self.region is None and self.samples.width != self.width
 
     def crop(self, region: Region) -> Image:
-        """Return a part of a whole image. They share its bytes, and its one upload."""
-        return Image(self.samples, region.width, region.height, region)
+        """Return a part of it. They share its bytes, and its one upload."""
+        size, outer = region[:2], self.region
+        if (scale := (outer or self.samples).width / self.width) != 1:
+            width, height, x, y = (int(length * scale) for length in region[:4])
+            region = Region(width or 1, height or 1, x, y, region.cosine, region.sine)
+        return Image(self.samples, *size, region.inside(outer) if outer else region)
 
     def anew(self, *, copy: bool = False) -> Image:
         """Return it for one run through a model, after which its owner may change it."""

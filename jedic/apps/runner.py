@@ -208,7 +208,7 @@ def run(
             opened.callback(cv2.setNumThreads, threads)
         for writer in writers:
             opened.callback(writer.close)
-        frames = _Feed(source.frames(manifest.inputs, manifest.batch), stop)
+        frames = _ClosableFrames(source.frames(manifest.inputs, manifest.batch), stop)
         opened.callback(frames.close)
         source.is_unwanted = frames.has_ended
         workers = {"pre_workers": pre_workers, "post_workers": post_workers}
@@ -258,7 +258,7 @@ def _record(
         statistics.detections = (statistics.detections or 0) + len(outcome.result)
 
 
-class _Feed:
+class _ClosableFrames:
     """Frames that one thread reads and another may close, so that no camera is left open."""
 
     def __init__(self, frames: Generator[Frame, None, None], stop: threading.Event | None) -> None:
@@ -266,7 +266,7 @@ class _Feed:
         self._reading = threading.Lock()
         self._closed = False
 
-    def __iter__(self) -> _Feed:
+    def __iter__(self) -> _ClosableFrames:
         return self
 
     def __next__(self) -> Frame:

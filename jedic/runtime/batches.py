@@ -6,7 +6,7 @@ whole, and is never sliced.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Dict, Mapping, Sequence, Union
+from typing import TYPE_CHECKING, Any, Callable, Dict, Mapping, Sequence, Union
 
 import numpy as np
 
@@ -29,6 +29,7 @@ class Row(Dict[str, Array]):
 
     index: int
     regions: RegionTable | None = None  # among inputs: a kernel fills the picture's tensor from it
+    peek: Callable[[str], Array] | None = None  # among outputs: fetches any tensor of the batch
 
 
 def write_frame(frame: Frame, slot: Slot, manifest: Manifest) -> int:
@@ -83,7 +84,7 @@ def rows(manifest: Manifest, arrays: Mapping[str, Array], start: int, stop: int)
 
 def _frames(array: Array, axis: int, merged: tuple[int, int], start: int, stop: int) -> Array:
     outer, inner = merged
-    if outer == 1:
+    if outer == 1 and (axis == 0 or isinstance(array, np.ndarray)):
         taken = slice(start * inner, stop * inner)
         return array[(*[slice(None)] * axis, taken) if axis else taken]
     places = np.arange(array.shape[axis]).reshape(outer, -1, inner)

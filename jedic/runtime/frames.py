@@ -83,6 +83,13 @@ class Region(NamedTuple):
         y = centre[1] - (1 + sine * last_x + cosine * last_y) / 2
         return cls(width, height, x, y, cosine, sine)
 
+    def inside(self, outer: Region) -> Region:
+        """Return where a region of `outer` lies in the frame."""
+        turn = complex(outer.cosine, outer.sine)
+        first = complex(outer.x, outer.y) + turn * complex(self.x, self.y)
+        turn *= complex(self.cosine, self.sine)
+        return Region(self.width, self.height, first.real, first.imag, turn.real, turn.imag)
+
 
 class ImageShape(NamedTuple):
     """The sizes of a tensor that holds an image."""

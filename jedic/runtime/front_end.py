@@ -180,8 +180,9 @@ class FrontEnd:
         self._is_closing = True
         moved, progress = perf_counter(), None
         while not self._shutdown.request(_MOMENT):
-            if progress != (progress := (self._taken, len(self._flights), self._is_stalled)):
-                moved = perf_counter()
+            state = self._taken, len(self._flights), self._is_stalled
+            if state != progress:
+                moved, progress = perf_counter(), state
             if perf_counter() - moved > (STALLED_TIMEOUT if self._is_stalled else self.timeout):
                 return
 
@@ -280,7 +281,8 @@ class FrontEnd:
             batch = attempt(self._timed, flight, "pre", self._fill, flight, slot, outcomes)
         places = [place for place, outcome in enumerate(outcomes) if outcome is None]
         if places and not isinstance(batch, Failed):
-            batch = attempt(self._run_stages, flight, slot) or batch
+            failure = attempt(self._run_stages, flight, slot)
+            batch = batch if failure is None else failure
         with flight.reading:
             results = batch
             if places and not isinstance(batch, Failed):

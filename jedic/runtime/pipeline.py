@@ -180,4 +180,5 @@ class _Rows:
 
     def result(self, row: int) -> Any:
         outputs = rows(self._manifest, self._slot.outputs(), row, row + 1)
+        outputs.peek = self._slot.peek
         return self._post(self._contexts[row], outputs)

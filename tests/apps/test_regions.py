@@ -17,6 +17,7 @@ import pytest
 import jedic
 from benchmarks.int8 import MODELS
 from jedic.apps import Image, Source, run_bundle
+from jedic.apps.inference import Job
 from jedic.apps.tasks.preprocessing import Preprocessing, Preprocessor
 from jedic.passes.int8.dequantizing import dequantize, is_quantized
 from jedic.runtime.cuda.api import open_cuda
@@ -230,6 +231,31 @@ def test_a_frame_is_uploaded_once_for_its_tiles_and_crops(on_a_gpu, pictures, mo
     assert len(found) == len(found.then) > 0
 
 
+def test_crops_outlive_the_pipeline_that_uploaded_their_frame(on_a_gpu, pictures):
+    _, compiled = on_a_gpu
+    bundle, image = compiled(), Image.of(cv2.imread(str(min(pictures.glob("*.jpg")))))
+    with jedic.Predictor(bundle) as second:
+        with jedic.Predictor(bundle) as first:
+            expected = first.inference.intake.call(Job(image))
+        crop = image.crop(Region(image.width, image.height))
+        assert_near([second.inference.intake.call(Job(crop))], [expected])
+
+
+@pytest.mark.parametrize("angle", [0, np.pi / 2])
+@pytest.mark.parametrize("reduction", [1, 2])
+def test_a_crop_of_a_crop_is_cut_from_that_crop(angle, reduction):
+    pixels = np.random.default_rng(0).integers(256, size=(60, 80, 3), dtype=np.uint8)
+    whole = Image(pixels, 80 * reduction, 60 * reduction)
+    outer = whole.crop(Region(40, 30, 70, 10, round(np.cos(angle)), round(np.sin(angle))))
+
+    inner = outer.crop(Region(10, 8, 4, 6))
+
+    assert (inner.width, inner.height) == (10, 8)
+    top, bottom, left, right = (edge // reduction for edge in (6, 14, 4, 14))
+    np.testing.assert_array_equal(inner.pixels, outer.pixels[top:bottom, left:right])
+    assert np.array_equal(outer.pixels[0, 0], pixels[10 // reduction, 70 // reduction])
+
+
 def _only_for_the_check(resize):
     def guarded(self, *arguments, **keywords):
         assert self.layout.width < 64, "the host has resized a picture"
@@ -243,6 +269,7 @@ def test_a_picture_in_gpu_memory_stays_there(on_a_gpu, pictures, detector, monke
     pixels = cv2.imread(str(min(pictures.glob("*.jpg"))))
     with closing(Heap(open_cuda())) as heap:
         picture = on_the_gpu(heap, pixels)
+        picture.__cuda_array_interface__["stream"] = 2  # its producer's thread's own
         copies = frame_uploads(gpu, monkeypatch, pixels.nbytes)
         with jedic.Predictor(compiled()) as detect:
             found = detect(picture), detect.submit(picture).result()

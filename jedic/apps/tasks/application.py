@@ -75,6 +75,12 @@ class BatchOutputs:
         self.truncated: Collection[int] = ()  # the rows that lost candidates to --top-k
         self._fetched: dict[str, Array] = {}
 
+    @classmethod
+    def of_row(cls, row: Tensors) -> BatchOutputs:
+        if not isinstance(row, Row) or (peek := row.peek) is None:
+            return cls(row)
+        return cls(row, peek=lambda name: peek(name)[row.index : row.index + 1])
+
     def row(self, index: int) -> Tensors:
         return self._rows(self.arrays, index, index + 1)
 
@@ -144,8 +150,8 @@ class Application:
         """Fill `inputs`, which are batches of one. Return what `postprocess` needs to know."""
         if isinstance(inputs, Row) and inputs.regions is not None:
             return self.resizer.describe(image, inputs.regions, inputs.index)
-        if (embedding := self.model.embedding) is not None and embedding.resized in inputs:
-            return self.resizer.write(image, inputs[embedding.resized or ""])
+        if (embedding := self.model.embedding) and (name := embedding.resized) and name in inputs:
+            return self.resizer.write(image, inputs[name])
         return self.preprocessor.write(image, inputs[self.model.inputs[0].name])
 
     @classmethod

@@ -42,7 +42,7 @@ class Detector(Application):
         raise NotImplementedError
 
     def postprocess(self, placement: Placement, outputs: Tensors) -> Detections:
-        return self._detect([placement], BatchOutputs(outputs))[0]
+        return self._detect([placement], BatchOutputs.of_row(outputs))[0]
 
     def postprocess_batch(
         self, placements: Sequence[Placement], outputs: BatchOutputs
@@ -144,7 +144,7 @@ def _crowded(outputs: Tensors, threshold: float, count: int) -> list[int]:
 
 
 def _zooming(placement: Placement) -> tuple[float, ...]:
-    """Return the shift and the zoom that take a box to the image, and the image's far corner."""
+    """Return three boxes' worth: the shift and zoom that take one to the image, and its limits."""
     width, height, left, top, across, down = placement
     return (left, top) * 2 + (width / across, height / down) * 2 + (width, height) * 2
 

@@ -11,6 +11,8 @@ import numpy as np
 from jedic.arrays import Array
 from jedic.runtime.cuda.api import LEGACY_STREAM, Cuda, open_cuda
 
+_PER_THREAD_STREAM = 2
+
 
 class Heap:
     """Owns one pipeline's device memory, and recycles the arrays that it hands to the caller."""
@@ -84,6 +86,11 @@ class DeviceArray:
         view._base = self
         return view
 
+    def take(self, places: Array, axis: int) -> DeviceArray:
+        """Return a copy of those places along an axis. It is rare, so the host picks them."""
+        array = self.numpy().take(places, axis)
+        return DeviceArray(self.heap, array.shape, self.dtype, array.ctypes.data).copy()
+
     def reserve(self, nbytes: int) -> int:
         """Make room for an output whose size depends on the data, and return its address."""
         if nbytes > self.capacity or not self.address:
@@ -126,6 +133,12 @@ def pinned_array(cuda: Cuda, shape: Sequence[int], dtype: str, capacity: int) ->
     return np.ndarray(shape, dtype, memory)
 
 
+def stream_of(interface: Mapping[str, Any]) -> int:
+    """Return a stream that follows the producer's work. The legacy one follows every thread's."""
+    stream = interface.get("stream")
+    return LEGACY_STREAM if stream in (None, 0, _PER_THREAD_STREAM) else int(stream)
+
+
 def download(interface: Mapping[str, Any]) -> Array:
     """Return a host copy of anything with a `__cuda_array_interface__`, after its stream's work."""
     shape, dtype = tuple(interface["shape"]), np.dtype(interface["typestr"])
@@ -133,6 +146,6 @@ def download(interface: Mapping[str, Any]) -> Array:
     reaches = [(size - 1) * stride for size, stride in zip(shape, strides)]
     before = -sum(reach for reach in reaches if reach < 0)
     memory = np.empty(sum(map(abs, reaches)) + dtype.itemsize, np.uint8)
-    source, stream = interface["data"][0] - before, interface.get("stream") or LEGACY_STREAM
+    source, stream = interface["data"][0] - before, stream_of(interface)
     open_cuda().copy_now(memory.ctypes.data, source, memory.nbytes, stream)
     return np.ndarray(shape, dtype, memory, before, strides)

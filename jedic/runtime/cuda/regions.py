@@ -38,7 +38,7 @@ class RegionKernel:
 
     def __init__(self, heap: Heap, stream: Any) -> None:
         self.function = Kernel(heap.cuda, SOURCE, "fill_rows")
-        self.heap, self.uploads = heap, Uploads(heap, stream)
+        self.heap, self.uploads = heap, Uploads(heap.cuda, stream)
 
     def try_out(
         self, shape: Sequence[int], dtype: str, write: Callable[[RegionTable], None]
@@ -92,8 +92,10 @@ class RegionTable:
         self._rows[count:] = self._rows[0]
 
     def await_frames(self, stream: Any) -> None:
-        for writer in {frame.written_on for frame in self.frames} - {None}:
-            self._cuda.record(self._event, writer)
+        for upload in {frame.upload for frame in self.frames if frame.upload}:
+            self._cuda.make_wait(stream, upload.copied)
+        for producer in {frame.stream for frame in self.frames if frame.stream}:
+            self._cuda.record(self._event, producer)
             self._cuda.make_wait(stream, self._event)
 
     def enqueue(self, stream: Any) -> None:

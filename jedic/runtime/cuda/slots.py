@@ -16,7 +16,7 @@ from jedic.bundle.manifest import Manifest, Stage, TensorSpec
 from jedic.bundle.plans import VECTOR_WIDTHS, Layout, padded_shape
 from jedic.errors import InputError
 from jedic.runtime.cuda.api import LEGACY_STREAM
-from jedic.runtime.cuda.arrays import DeviceArray, Heap, pinned_array
+from jedic.runtime.cuda.arrays import DeviceArray, Heap, pinned_array, stream_of
 from jedic.runtime.cuda.regions import RegionTable
 from jedic.runtime.programs import HostProgram
 
@@ -133,7 +133,7 @@ class Tensor:
         to = self.device.address if direct else self.host.ctypes.data
         given, whole = math.prod(shape) * dtype.itemsize, self.host.size * dtype.itemsize
         # The producer's stream orders the copy after its work. A partial batch is repeated.
-        stream = interface.get("stream") or LEGACY_STREAM
+        stream = stream_of(interface)
         for start in range(0, whole, given or 1):
             nbytes = min(given, whole - start)
             self._heap.cuda.copy_now(to + start, interface["data"][0], nbytes, stream)

@@ -1,4 +1,7 @@
-"""Bring frames where a kernel can read them, each at most once, in memory that is reused."""
+"""Bring frames where a kernel can read them, each at most once, in memory that is reused.
+
+A frame owns its memory, since its crops may go to a pipeline that outlives the one that sent it.
+"""
 
 from __future__ import annotations
 
@@ -8,18 +11,19 @@ from typing import Any
 
 import numpy as np
 
-from jedic.arrays import Array
-from jedic.runtime.cuda.api import LEGACY_STREAM
-from jedic.runtime.cuda.arrays import Heap, pinned_array
+from jedic.runtime.cuda.api import Cuda
+from jedic.runtime.cuda.arrays import pinned_array, stream_of
 from jedic.runtime.frames import COLOURS, YUV, Samples
 
 
 class DeviceFrame:
-    """A frame that the GPU can read, once the work on the stream `written_on` has passed."""
+    """A frame that the GPU can read, once its `upload` or its producer's `stream` has passed."""
 
-    def __init__(self, samples: Samples, address: int, strides: Any, written_on: int | None):
-        self.written_on = written_on
-        self.unsent: tuple[int, int, int] | None = None  # a copy: to, from, and how many bytes
+    upload: _Buffer | None = None
+    unsent = 0  # bytes
+    stream: int | None = None
+
+    def __init__(self, samples: Samples, address: int, strides: Any = None) -> None:
         offsets, pitches, steps = zip(*samples.channels(strides))
         self.fields = (  # the first of regions.cu's Row
             *(address + offset for offset in offsets),
@@ -30,25 +34,41 @@ class DeviceFrame:
         )
 
 
-class Uploads:
-    """On a Jetson the GPU reads the pinned copy itself. Elsewhere `stream` copies it on."""
+class _Buffer:
+    """Pinned memory, which a Jetson's GPU reads itself. Any other GPU gets a copy."""
 
-    def __init__(self, heap: Heap, stream: Any) -> None:
-        self._heap, self._cuda, self.stream = heap, heap.cuda, stream
-        self._spare: dict[int, list[tuple[Array, int]]] = defaultdict(list)  # by size
+    def __init__(self, cuda: Cuda, size: int) -> None:
+        self.pinned = pinned_array(cuda, [size], "uint8", size)
+        self.source = self.pinned.ctypes.data
+        if cuda.integrated:
+            self.address = cuda.mapped_address(self.source)
+            return
+        self.address = cuda.allocate(size)
+        weakref.finalize(self, cuda.free, self.address).atexit = False
+        self.copied = cuda.new_event(False)
+        weakref.finalize(self, cuda.destroy_event, self.copied).atexit = False
+
+
+class Uploads:
+    """Copies frames on `stream`. Its buffers are kept until `close`: a free stalls the device."""
+
+    def __init__(self, cuda: Cuda, stream: Any) -> None:
+        self._cuda, self.stream = cuda, stream
+        self._spare: dict[int, list[_Buffer]] = defaultdict(list)  # by size
 
     def stage(self, samples: Samples) -> None:
         """Take a copy of a frame on the host now, which `frame_of` will send on."""
         if samples.on_gpu is None:
-            samples.on_gpu = self._in_place(samples) or self._pinned_copy(samples)
+            samples.on_gpu = _in_place(samples) or self._pinned_copy(samples)
 
     def frame_of(self, samples: Samples) -> DeviceFrame:
         with samples.lock:
             self.stage(samples)
             frame: DeviceFrame = samples.on_gpu
-            if frame.unsent is not None:
-                self._cuda.copy(*frame.unsent, self.stream)
-                frame.unsent, frame.written_on = None, int(self.stream)
+            if frame.unsent and (buffer := frame.upload):
+                self._cuda.copy(buffer.address, buffer.source, frame.unsent, self.stream)
+                self._cuda.record(buffer.copied, self.stream)
+                frame.unsent = 0
         return frame
 
     def close(self) -> None:
@@ -56,30 +76,28 @@ class Uploads:
             spare.clear()
         self._spare = defaultdict(list)
 
-    def _in_place(self, samples: Samples) -> DeviceFrame | None:
-        if (interface := samples.interface) is None:
-            return None
-        stream = interface.get("stream") or LEGACY_STREAM
-        return DeviceFrame(samples, interface["data"][0], interface.get("strides"), stream)
-
     def _pinned_copy(self, samples: Samples) -> DeviceFrame:
         nbytes = sum(plane.size for plane in samples.planes)
         size = 1 << (nbytes - 1).bit_length()
+        spare = self._spare[size]
         try:
-            pinned, address = buffer = self._spare[size].pop()
+            buffer = spare.pop()
         except IndexError:
-            pinned, address = buffer = self._allocate(size)
+            buffer = _Buffer(self._cuda, size)
         start = 0
         for plane in samples.planes:
-            np.copyto(pinned[start : start + plane.size].reshape(plane.shape), plane)
+            np.copyto(buffer.pinned[start : start + plane.size].reshape(plane.shape), plane)
             start += plane.size
-        frame = DeviceFrame(samples, address, None, None)
-        frame.unsent = None if self._cuda.integrated else (address, pinned.ctypes.data, nbytes)
-        weakref.finalize(frame, self._spare[size].append, buffer)
+        frame = DeviceFrame(samples, buffer.address)
+        if not self._cuda.integrated:
+            frame.upload, frame.unsent = buffer, nbytes
+        weakref.finalize(frame, spare.append, buffer)
         return frame
 
-    def _allocate(self, size: int) -> tuple[Array, int]:
-        pinned = pinned_array(self._cuda, [size], "uint8", size)
-        if self._cuda.integrated:
-            return pinned, self._cuda.mapped_address(pinned.ctypes.data)
-        return pinned, self._heap.allocate(size)
+
+def _in_place(samples: Samples) -> DeviceFrame | None:
+    if (interface := samples.interface) is None:
+        return None
+    frame = DeviceFrame(samples, interface["data"][0], interface.get("strides"))
+    frame.stream = stream_of(interface)
+    return frame

@@ -236,6 +236,19 @@ def test_a_frame_with_more_candidates_than_the_default_loses_none(bundled, monke
     assert_alike(predicted(bundle), expected)
 
 
+def test_a_crowd_is_whole_in_a_post_step_of_ones_own(bundled, monkeypatch):
+    monkeypatch.setattr(import_module("jedic.passes.embed.tails"), "USUAL_CANDIDATES", 3)
+    make, options = TASKS["segment"]
+    bundle = bundled(make(2), embed=True, **options)
+    with jedic.Predictor(bundle) as predict, jedic.Pipeline(bundle) as pipeline:
+        app, expected = predict.inference.app, list(predict.map(PICTURES))
+        found = list(pipeline.process(map(Image.of, PICTURES), app.preprocess, app.postprocess))
+        monkeypatch.setattr(app, "postprocess_batch", lambda *_: None)
+        assert_alike(list(predict.map(PICTURES)), expected)
+    assert_alike(found, expected)
+    assert max(map(len, expected)) > 3
+
+
 def test_a_table_of_rows_is_not_transposed_whole():
     make, options = TASKS["yolov5"]
     graph = make(1)
