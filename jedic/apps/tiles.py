@@ -23,6 +23,8 @@ from jedic.runtime.frames import Region
 _OVERLAP = 0.2  # of a tile's side, at least
 _SAME = 0.5  # the IoU above which two views show one object, within the part that both see
 _NEAR = 0.02  # of a view's side: a box that ends so near its edge may have been cut by it
+_LARGE = 0.15  # of a frame's longer side: what COCO calls large, which the whole frame shows well
+_PART = 0.8  # of a box's area
 _SMALLEST = 16
 
 
@@ -62,7 +64,7 @@ def merge(app: Detector, views: Sequence[Region], results: Sequence[Detections])
     """Return each object once. The first view is the whole frame.
 
     An object that some view shows whole is taken from the surest such view. One that every view
-    cuts is put together from its pieces.
+    cuts is put together from its pieces, unless they look like parts of something else.
     """
     shape = views[0].height, views[0].width
     found = joined([_moved(each, view, shape) for each, view in zip(results, views)])
@@ -77,15 +79,17 @@ def merge(app: Detector, views: Sequence[Region], results: Sequence[Detections])
     inner = np.where(windows == windows[0], (-np.inf, -np.inf, np.inf, np.inf), windows + margins)
     is_whole = _within(boxes, inner[view])
 
-    objects = []
+    whole, cut = [], []
     for group in _same_objects(boxes, found.classes, windows, view):
         group = group[np.argsort(-found.scores[group], kind="stable")]
         if is_whole[group].any():
-            objects.append(group[is_whole[group]][:1])
+            whole.append(group[is_whole[group]][:1])
         # A piece that another tile sees whole, and does not report, was misread for being cut.
         elif len(group) > 1 or not _within(boxes[group[0]], inner[1:]).any():
-            objects.append(group)
-    return app.suppressed(_assembled(found, objects))
+            cut.append(group)
+    known = np.array(whole, np.intp).ravel()
+    cut = [x for x in cut if _is_credible(boxes, found.scores, x, known, max(shape))]
+    return app.suppressed(_assembled(found, whole + cut))
 
 
 def _moved(found: Detections, view: Region, shape: tuple[int, int]) -> Detections:
@@ -95,7 +99,7 @@ def _moved(found: Detections, view: Region, shape: tuple[int, int]) -> Detection
         found.boxes + np.array([x, y, x, y], np.float32),
         found.scores,
         found.classes,
-        masks and BoxedMasks(patches, shape),
+        None if masks is None else BoxedMasks(patches, shape),
         None if found.keypoints is None else found.keypoints + np.array([x, y, 0], np.float32),
         found.angles,
     )
@@ -129,6 +133,14 @@ def _same_objects(boxes: Array, classes: Array, windows: Array, view: Array) -> 
     return [*map(np.array, groups.values())]
 
 
+def _is_credible(boxes: Array, scores: Array, pieces: Array, whole: Array, side: int) -> bool:
+    """A tile takes a wing for a dog. Such finds are large, or lie in an object that is surer."""
+    box = np.hstack([boxes[pieces, :2].min(axis=0), boxes[pieces, 2:].max(axis=0)])[None]
+    surer, area = boxes[whole[scores[whole] > scores[pieces[0]]]], _area(box)[0]
+    is_part = _area(_intersection(surer, box)) > _PART * area
+    return bool(area < (_LARGE * side) ** 2 and not is_part.any())
+
+
 def _intersection(a: Array, b: Array) -> Array:
     return np.hstack([np.maximum(a[:, :2], b[:, :2]), np.minimum(a[:, 2:], b[:, 2:])])
 
@@ -148,5 +160,6 @@ def _assembled(found: Detections, objects: Sequence[Array]) -> Detections:
         if found.keypoints is not None and best.keypoints is not None:
             points = found.keypoints[pieces]
             best.keypoints[index] = points[points[..., 2].argmax(axis=0), range(points.shape[1])]
-    whole = masks and BoxedMasks([union(masks[pieces].patches) for pieces in objects], masks.shape)
-    return best.with_masks(whole)
+    if masks is None:
+        return best
+    return best.with_masks(BoxedMasks([union(masks[x].patches) for x in objects], masks.shape))

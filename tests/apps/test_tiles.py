@@ -54,8 +54,8 @@ def test_boxes_masks_and_keypoints_are_joined_across_the_seams():
         (60, 67, 200, 78),  # its neighbour
         (120, 90, 190, 170),  # cut both ways
     ]
-    whole, app = Region(260, 180), application({"output0": (1, 5, 84)}, "yolov8")
-    views = [whole, *tiles_of(260, 180, (100, 100))]
+    whole, app = Region(900, 180), application({"output0": (1, 5, 84)}, "yolov8")
+    views = [whole, *tiles_of(900, 180, (100, 100))]
     results = [seen_through(view, objects) for view in views]
     results[0] = results[0][:1]
 
@@ -64,6 +64,23 @@ def test_boxes_masks_and_keypoints_are_joined_across_the_seams():
     found = found[np.argsort(found.boxes[:, 1])]
     for name in ("boxes", "masks", "keypoints"):
         np.testing.assert_array_equal(getattr(found, name), getattr(expected, name))
+
+
+@pytest.mark.parametrize(
+    ("in_the_frame", "in_the_tiles"),
+    [([], (10, 10, 400, 170)), ([(20, 40, 260, 90)], (30, 50, 240, 65))],
+)
+def test_pieces_of_a_large_object_make_no_other(in_the_frame, in_the_tiles):
+    whole, app = Region(900, 180), application({"output0": (1, 5, 84)}, "yolov8")
+    tiles = tiles_of(900, 180, (100, 100))
+    expected = seen_through(whole, [(800, 5, 820, 20), *in_the_frame])
+    expected.scores[:], expected.classes[:] = 0.95, 1
+
+    found = merge(
+        app, [whole, *tiles], [expected, *(seen_through(x, [in_the_tiles]) for x in tiles)]
+    )
+
+    assert sorted(found.boxes.tolist()) == sorted(expected.boxes.tolist())
 
 
 @pytest.fixture(scope="module")
