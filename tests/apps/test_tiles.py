@@ -117,6 +117,21 @@ def test_tiles_find_what_is_too_small_in_the_whole_frame(mosaic, tmp_path, optio
         assert tiled(small).to_json() == whole(small).to_json()
 
 
+@pytest.mark.slow
+def test_a_mosaic_of_photos_gives_most_of_what_they_give_one_by_one(data, tmp_path):
+    bundle = jedic.compile(data / "onnx/yolox_nano.onnx", target="cpu", output=tmp_path / "a.jedic")
+    files, objects = sorted((data / "coco/val2017").glob("*.jpg"))[:24], []
+    pixels = np.full((2160, 3840, 3), 114, np.uint8)
+    with jedic.Predictor(bundle) as whole, jedic.Predictor(bundle, tile=True) as tiled:
+        for number, photo in enumerate(map(cv2.imread, map(str, files))):
+            zoom, x, y = min(540 / len(photo), 1), number % 6 * 640, number // 6 * 540
+            photo = cv2.resize(photo, None, fx=zoom, fy=zoom)
+            pixels[y : y + photo.shape[0], x : x + photo.shape[1]] = photo
+            objects += [np.add(box, (x, y, 0, 0)) for box in whole(photo).coco_boxes()]
+        assert len(whole(pixels)) < 0.1 * len(objects)
+        assert np.mean(times_found(tiled(pixels), floats(objects)) > 0) >= 0.75
+
+
 def test_the_flag_takes_a_size_or_none(cli, detector, mosaic, pictures):
     cv2.imwrite("m.png", mosaic[0])
 
