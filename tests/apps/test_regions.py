@@ -160,6 +160,20 @@ def test_it_matches_opencv_within_one_grey_level(machines, machine):
     check_against_opencv(400)
 
 
+@needs_a_compiler
+@pytest.mark.parametrize("size", [(333, 500), (1920, 1080), (100, 70)])
+def test_its_bilinear_filter_rounds_as_opencvs_does(machines, size):
+    machines.workstation()
+    image = Image.of(np.random.default_rng(0).integers(256, size=(*size[::-1], 3), dtype=np.uint8))
+    host = Preprocessor(Preprocessing(resize="stretch"), ImageShape(3, 160, 224, True), "uint8")
+    stream = (cuda := open_cuda()).new_stream()
+    with closing(Heap(cuda)) as heap, closing(RegionKernel(heap, stream)) as kernel:
+        found = kernel.try_out((1, 160, 224, 3), "uint8", lambda x: host.describe(image, x, 0))
+    cuda.destroy_stream(stream)
+    host.write(image, expected := np.empty_like(found))
+    assert np.mean(found != expected) < 0.001
+
+
 @pytest.fixture
 def on_a_gpu(machines, tmp_path):
     """A discrete GPU, and a function that compiles for it."""

@@ -73,7 +73,7 @@ __device__ Colour region_pixel(const Row& row, int column, int line) {
 __device__ float source_of(int place, int scaled, int size, int interpolation) {
     if (interpolation == NEAREST) return (float)floor(place * (1 / ((double)scaled / size)));
     if (interpolation == CORNERS_ALIGNED) return place * (size - 1.0f) / fmaxf(scaled - 1, 1);
-    return (place + 0.5f) * size / scaled - 0.5f;
+    return ((place + 0.5f) * size - 0.5f * scaled) / scaled;
 }
 
 __device__ float weight_at(float distance, int interpolation) {
@@ -82,9 +82,25 @@ __device__ float weight_at(float distance, int interpolation) {
     return d <= 1 ? (1.25f * d - 2.25f) * d * d + 1 : ((3.75f - 0.75f * d) * d - 6) * d + 3;
 }
 
+// OpenCV's bilinear filter for bytes has weights of 11 bits, and drops low bits between its passes.
+// Its levels are an eighth lower on average, which is enough to move a detector's score.
+__device__ Colour bilinear_pixel(const Row& row, float x, float y) {
+    int left = (int)floorf(x), top = (int)floorf(y), sum[3] = {2, 2, 2};
+    for (int j = top; j <= top + (y > top); j++) {
+        Colour line = {};
+        for (int i = left; i <= left + (x > left); i++)
+            accumulate(line, region_pixel(row, i, j), rintf(2048 * weight_at(x - i, LINEAR)));
+        int weight = (int)rintf(2048 * weight_at(y - j, LINEAR));
+        for (int c = 0; c < 3; c++) sum[c] += weight * ((int)line.level[c] >> 4) >> 16;
+    }
+    Colour colour = {{(float)(sum[0] >> 2), (float)(sum[1] >> 2), (float)(sum[2] >> 2)}};
+    return colour;
+}
+
 __device__ Colour scaled_pixel(const Row& row, int column, int line) {
     float x = source_of(column, row.scaled_width, row.width, row.interpolation);
     float y = source_of(line, row.scaled_height, row.height, row.interpolation);
+    if (row.interpolation == LINEAR) return bilinear_pixel(row, x, y);
     int left = (int)floorf(x), top = (int)floorf(y), reach = row.interpolation == CUBIC;
     Colour sum = {};
     for (int j = top - reach; j <= top + reach + (y > top); j++)
