@@ -1,6 +1,7 @@
 """Live sources, against a small HTTP camera. tests/judges/test_cameras.py has real RTSP servers."""
 
 import json
+import gc
 import logging
 import re
 import socket
@@ -233,6 +234,7 @@ def test_reconnections_leak_nothing(serve, times, caplog):
                 while source.cameras[0].reconnections < goal:
                     next(frames)
                 files = len(list(Path("/proc/self/fd").iterdir()))
+                gc.collect()  # which empties Python's free lists of tuples
                 held.append((threading.active_count(), files, tracemalloc.get_traced_memory()[0]))
     finally:
         tracemalloc.stop()

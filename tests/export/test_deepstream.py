@@ -40,7 +40,7 @@ def exported(tmp_path, request):
             (entry,) = onnx.load(model).graph.input
             shape = [size.dim_value for size in entry.type.tensor_type.shape.dim]
             assert keys.getint("batch-size") == shape[0]
-            return settings, lambda x: Session(model).run({entry.name: x}), shape
+            return settings, lambda x: Session(model, simulate=True).run({entry.name: x}), shape
         keys, settings = deepstream.read_server_config(config)
         parse, root, name = request.getfixturevalue("read"), Path(keys["root"]), keys["model_name"]
         (entry,) = parse(root / name).input
@@ -130,7 +130,7 @@ def test_int8_on_the_gpu_is_in_the_graph(exported, pictures, tmp_path):
     bundle = shapes(tmp_path, target="orin", split="gpu", precision="int8", calibration=pictures)
     images = [cv2.imread(str(file)) for file in pictures.glob("*.jpg")]
 
-    assert_same_detections(exported(bundle), bundle, images, pixels=0.5, score=0.01)
+    assert_same_detections(exported(bundle), bundle, images)
 
     keys, _ = deepstream.read_infer_config(tmp_path / "ds/config_infer.txt")
     nodes = {node.name: node.op_type for node in onnx.load(tmp_path / "ds/model.onnx").graph.node}

@@ -388,9 +388,8 @@ def test_the_real_tensorrt_rtx_builds_every_task(bundled, task, batch, precision
     bundle = bundled(
         make(batch), target="rtx", precision=precision, frame_size="96x50", **data, **options
     )
-    assert [(stage.devices, list(stage.plans)) for stage in bundle.manifest.stages] == [
-        (["gpu"], ["gpu"])
-    ]
+    built = [(stage.devices, list(stage.plans)) for stage in bundle.manifest.stages]
+    assert built == [(["gpu"], ["gpu"])] * (1 + len(bundle.manifest.resized))
 
 
 def test_an_approximation_is_not_measured_on_rows_that_change_places(bundled):
