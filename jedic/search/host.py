@@ -16,10 +16,11 @@ from jedic.targets import Target
 
 USUAL_FRAME = 1920, 1080
 
-# Of one EPYC core, rounded from `python -m benchmarks host`.
+# Of one EPYC core, rounded. The times under the GIL are from `python -m benchmarks host`.
 _RESIZE_NS, _LEVEL_NS, _SCAN_NS = 2.0, 0.4, 0.3  # for a pixel, an input value, an output value
 _COPY_NS = 0.03  # for a byte
-_SCHEDULING_MS, _SUPPRESSING_MS, _DECODING_MS = 0.07, 0.1, 0.1  # for a frame, under the GIL
+_SCHEDULING_MS, _SUPPRESSING_MS = (0.1, 0.03), (0.1, 0.05)  # for a batch, and for each frame
+_DECODING_MS = 0.1  # for a frame whose outputs the host decodes
 # How many times longer a board's core takes. These are round figures: none has been measured.
 _SLOWER = {"tegra194": 5.0, "tegra234": 3.5, "tegra264": 2.0}
 _BUSY = 0.5  # of the time: a host that busy has little left for decoding, and for the user's code
@@ -54,7 +55,9 @@ def host_cost(
         levels = 0 if embedding or embedded else math.prod(app.layout[:3])
         each_frame = width * height * _RESIZE_NS + levels * _LEVEL_NS
         nanoseconds = manifest.batch * each_frame + outputs / 4 * _SCAN_NS
-    serial = _SCHEDULING_MS + is_detector * (_SUPPRESSING_MS + (0 if has_tail else _DECODING_MS))
+    steps = [_SCHEDULING_MS, _SUPPRESSING_MS] if is_detector else [_SCHEDULING_MS]
+    serial = sum(once / manifest.batch + each for once, each in steps)
+    serial += _DECODING_MS if is_detector and not has_tail else 0
     slower = _SLOWER.get(target.modules[0].split()[0], 1) if target.jetson else 1
     cores = min(target.peaks.cpu_cores or available_cores(), MOST_PRE_WORKERS)
     return HostCost(slower * (nanoseconds / manifest.batch / 1e6 + serial), slower * serial, cores)
