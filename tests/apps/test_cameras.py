@@ -1,7 +1,7 @@
 """Live sources, against a small HTTP camera. tests/judges/test_cameras.py has real RTSP servers."""
 
-import json
 import gc
+import json
 import logging
 import re
 import socket

@@ -277,7 +277,8 @@ def compare_detections(machines, data, tmp_path, cli, name, photos):
     images = sorted((data / "coco" / "val2017").iterdir())[:photos]
 
     def detect():
-        outcome = cli("run", bundle, *images, "-r", "found.json", "--threshold", "0.1")
+        # Every candidate is compared, since in FP16 either of two close rivals may win NMS.
+        outcome = cli("run", bundle, *images, "-r", "found.json", "--threshold=0.1", "--nms=1")
         return json.loads((tmp_path / "found.json").read_text()), "reference run" in outcome.text
 
     actual, is_reference = detect()

@@ -118,7 +118,8 @@ TASKS = {
         for task in ("detect", "segment", "pose", "obb")
     },
     "yolov5": (lambda n: rows(n, 8), {"app": "yolov5", "app_options": {"units": "fractions"}}),
-    "yolox": (lambda n: rows(n, 8), {"app": "yolox", "app_options": {"scale": 0.004}}),
+    # A power of two folds into the weights exactly, so no INT8 level rounds the other way.
+    "yolox": (lambda n: rows(n, 8), {"app": "yolox", "app_options": {"scale": 2**-8}}),
     "landmarks": (
         lambda n: rows(n, 10),
         _table(columns="box,keypoints:2x2,scores", box_form="corner-size"),
