@@ -35,7 +35,7 @@ def with_batch_axes(
 ) -> list[TensorSpec]:
     """Where the shapes leave doubt, move the frames on by one, and see what moves with them.
 
-    Where that shows nothing, take the axis that the file names, or the plainest that fits.
+    Where that shows nothing, prefer the axis that the file names.
     """
     if batch == 1:
         return list(outputs)
@@ -83,12 +83,12 @@ def _shifts(
 def _explaining(
     tensor: TensorSpec, batch: int, named: int | None, shift: _Shift | None
 ) -> TensorSpec:
-    change = shift.change if shift else 0
-    for reading in sorted(_readings(tensor, batch), key=lambda x: x.batch_axis != named):
-        if change <= _ROUNDING and reading.merged != (1, 1):
-            continue
-        error = relative_error(_moved(shift.old, reading, batch), shift.new) if shift else 0
-        if error <= _SHARE_OF_CHANGE * change + _ROUNDING:
+    readings = sorted(_readings(tensor, batch), key=lambda x: x.batch_axis != named)
+    if shift is None:
+        return next((x for x in readings if x.batch_axis == named), tensor)
+    allowed = _SHARE_OF_CHANGE * min(shift.change, 1) + _ROUNDING  # a NaN makes it infinite
+    for reading in (x for x in readings if shift.change > _ROUNDING or x.merged == (1, 1)):
+        if relative_error(_moved(shift.old, reading, batch), shift.new) <= allowed:
             return reading
     return tensor
 

@@ -127,5 +127,6 @@ def test_the_batch_axis_is_found_where_plausible_frames_all_give_the_same(
 
 
 def test_a_model_that_cannot_be_run_has_the_batch_axis_that_its_file_names():
-    model = parse("float[batch, 4] x", "y = own.Turn(x)", "float[4, batch] y")
-    assert outline(load(model, batch=4), 4).manifest.outputs[0].batch_axis == 1
+    model = parse("float[batch, 4] x", "y, z = own.Turn(x)", "float[4, batch] y, float[9, 4] z")
+    outputs = outline(load(model, batch=4), 4).manifest.outputs
+    assert [tensor.axis_of(4) for tensor in outputs] == [1, None]
