@@ -75,6 +75,9 @@ def read_samples(c: Compilation) -> None:
 def review(c: Compilation) -> None:
     """Check the accuracy of INT8, and add to the recipe the layers that must fall back to FP16."""
     stages, data, dla = c.placed(), c.calibration, c.target.dla
+    with c.options.locating("fp16_fallback"):
+        asked = c.recipe.fp16_fallback
+        layers = None if asked is None else layer_numbers(c.graph, "--fp16-fallback", asked)
     if c.reviewed or data is None or not _can_quantize(c):
         return
     c.precedes(c.is_embedded, "embed")
@@ -82,9 +85,6 @@ def review(c: Compilation) -> None:
     slow_dla = dla is not None and dla.slow_fp16
     quantizer = Quantizer(c.graph, device_of, data, given, c.recipe, slow_dla=slow_dla)
     c.reviewed = quantizer, {}  # so that the search can learn from a failure
-    with c.options.locating("fp16_fallback"):
-        asked = c.recipe.fp16_fallback
-        layers = None if asked is None else layer_numbers(c.graph, "--fp16-fallback", asked)
     rules = {layer_of(node) or 0: x for node in c.graph.nodes if (x := device_of(node))}
     found = measure_sensitivity(c, sorted(set(rules.values()))) if data.checked_on else {}
     with running_here():
