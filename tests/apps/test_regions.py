@@ -318,11 +318,15 @@ def test_a_video_reaches_the_gpu_as_yuv(
         for pixels in frames:
             file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="bgr24")))
         file.mux(stream.encode())
-    image = next(Source(video).frames([], 1)).content
-    planes = np.concatenate([plane.ravel() for plane in image.samples.planes]).reshape(-1, 160)
-    by_our_factors = Image.of(planes, "i420", image.samples.colours).pixels
-    assert np.abs(by_our_factors.astype(int) - image.pixels).max() <= 3  # FFmpeg's rounding
-    expected, uploads = detected(detector, video), frame_uploads(gpu, monkeypatch, 160 * 180)
+    expected = []
+    with jedic.Predictor(detector) as on_the_cpu:
+        for image in (frame.content for frame in Source(video).frames([], 1)):
+            planes = np.concatenate([plane.ravel() for plane in image.samples.planes])
+            by_our_factors = Image.of(planes.reshape(-1, 160), "i420", image.samples.colours).pixels
+            assert np.abs(by_our_factors.astype(int) - image.pixels).max() <= 3  # FFmpeg's rounding
+            found = on_the_cpu(by_our_factors)
+            expected.append(found[np.argsort(found.boxes[:, 0])])
+    uploads = frame_uploads(gpu, monkeypatch, 160 * 180)
     monkeypatch.setattr("jedic.apps.io.yuv._to_bgr", None)
 
     assert_near(detected(compiled(), video), expected)
