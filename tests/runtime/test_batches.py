@@ -1,3 +1,5 @@
+import weakref
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ from jedic.bundle.manifest import Manifest, Stage, TensorSpec
 from jedic.passes.outline import outline
 from jedic.runtime.batches import rows, write_frame
 from jedic.runtime.host.driver import HostSlot
+from jedic.runtime.host.sessions import Session
 from tests.graphs import kernel, load, noise, parse, save
 
 INPUTS = [
@@ -130,3 +133,13 @@ def test_a_model_that_cannot_be_run_has_the_batch_axis_that_its_file_names():
     model = parse("float[batch, 4] x", "y, z = own.Turn(x)", "float[4, batch] y, float[9, 4] z")
     outputs = outline(load(model, batch=4), 4).manifest.outputs
     assert [tensor.axis_of(4) for tensor in outputs] == [1, None]
+
+
+def test_a_stage_keeps_no_earlier_input_whose_size_depends_on_the_data():
+    model = parse("float[n] x", "y = ReduceSum(x)", "float[1] y")
+    session, y, given = Session(model.SerializeToString()), np.zeros(1, np.float32), []
+    for size in range(1, 6):
+        given.append(weakref.ref(x := np.ones(size, np.float32)))
+        session.run_into({"x": x, "y": y})
+        assert y.tolist() == [size]
+    assert [each() is not None for each in given] == [False] * 4 + [True]

@@ -60,7 +60,7 @@ class Session:
                 )
         except Exception as error:  # its exceptions share no base class
             raise CannotLoad(f"ONNX Runtime cannot load the graph: {first_line(error)}") from None
-        self._bindings: dict[tuple[int, ...], tuple[Any, list[Array]]] = {}  # by the arrays' ids
+        self._bindings: dict[tuple[int, ...], tuple[Any, list[Array]]] = {}  # by the outputs' ids
         self._inputs = [tensor.name for tensor in self._session.get_inputs()]
         self._outputs = [tensor.name for tensor in self._session.get_outputs()]
 
@@ -81,11 +81,15 @@ class Session:
             for name, result in self.run(arrays).items():
                 np.copyto(arrays.setdefault(name, result), result)
             return
+        # A slot's outputs come again and again. So do its inputs, unless the data sizes them.
+        slot = tuple(id(arrays[name]) for name in self._outputs)
         own = [arrays[name] for name in (*self._inputs, *self._outputs)]
-        if (key := tuple(map(id, own))) not in self._bindings:  # a slot comes again and again
-            self._bindings[key] = self._bind(arrays), own
+        binding, bound = self._bindings.get(slot, (None, []))
+        if [*map(id, own)] != [*map(id, bound)]:
+            binding = self._bind(arrays)
+            self._bindings[slot] = binding, own
         try:
-            self._session.run_with_iobinding(self._bindings[key][0])
+            self._session.run_with_iobinding(binding)
         except Exception as error:
             raise JedicError(f"ONNX Runtime failed: {first_line(error)}") from None
 
