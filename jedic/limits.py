@@ -30,3 +30,10 @@ def whole_number(option: str, value: object, lowest: int, highest: int) -> int:
             f"{option} cannot be {value!r}.", f"Give a whole number from {lowest} to {highest}."
         )
     return int(text)
+
+
+def width_and_height(given: object) -> tuple[int, int] | None:
+    """Read a size like 1920x1080, or a pair. Return None for anything else."""
+    text = "x".join(map(str, given)) if isinstance(given, (tuple, list)) else str(given)
+    match = re.fullmatch(r" *([1-9][0-9]{0,4}) *[xX\u00d7] *([1-9][0-9]{0,4}) *", text)
+    return (int(match[1]), int(match[2])) if match else None

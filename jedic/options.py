@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
@@ -104,13 +103,12 @@ def _sram(flag: str, value: Any) -> int:
 
 
 def _frame_size(flag: str, given: Any) -> tuple[int, int]:
-    text = "x".join(map(str, given)) if isinstance(given, (tuple, list)) else str(given)
-    match = re.fullmatch(r" *([1-9][0-9]{0,4}) *[xX\u00d7] *([1-9][0-9]{0,4}) *", text)
-    if match is None or int(match[1]) * int(match[2]) > limits.IMAGE_PIXELS:
+    size = limits.width_and_height(given)
+    if size is None or math.prod(size) > limits.IMAGE_PIXELS:
         raise InputError(
             f"{flag} cannot be {given!r}.", "Give the width and height, like 1920x1080."
         )
-    return int(match[1]), int(match[2])
+    return size
 
 
 @dataclass(frozen=True)

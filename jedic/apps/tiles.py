@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections import defaultdict
 from typing import Hashable, Sequence
 
@@ -18,6 +17,7 @@ from jedic.apps.tasks.nms import neighbours
 from jedic.arrays import Array
 from jedic.disjoint_sets import DisjointSets
 from jedic.errors import InputError
+from jedic.limits import width_and_height
 from jedic.runtime.frames import Region
 
 _OVERLAP = 0.2  # of a tile's side, at least
@@ -36,14 +36,13 @@ def tile_size(app: Application, given: bool | str | Sequence[int] | None) -> tup
         raise InputError("--tile needs boxes to merge, and this is no detector.", "Leave it out.")
     if given is True:
         return app.layout.width, app.layout.height
-    text = "x".join(map(str, given)) if isinstance(given, (tuple, list)) else str(given)
-    match = re.fullmatch(r" *([0-9]{1,9}) *[xX\u00d7] *([0-9]{1,9}) *", text)
-    if match is None or min(map(int, match.groups())) < _SMALLEST:
+    size = width_and_height(given)
+    if size is None or min(size) < _SMALLEST:
         raise InputError(
             f"--tile cannot be {given!r}.",
             f"Give a width and height from {_SMALLEST}, like 640x640, or nothing for the model's.",
         )
-    return int(match[1]), int(match[2])
+    return size
 
 
 def tiles_of(width: int, height: int, size: tuple[int, int]) -> list[Region]:
