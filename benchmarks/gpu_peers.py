@@ -48,9 +48,8 @@ def engine_alone(engine: Engine, tensor: Array, batch: int, streams: int) -> Con
     """CUDA graphs back to back, with no copy and no wait between them."""
     contexts = [engine.new_context() for _ in range(streams)]
     for context in contexts:
-        context.infer(
-            [tensor] * batch
-        )  # TensorRT puts off set-up until a run, and that cannot be captured
+        # TensorRT puts off set-up until a run, and that cannot be captured.
+        context.infer([tensor] * batch)
         context.capture()
 
     def run(files: Sequence[Path]) -> None:

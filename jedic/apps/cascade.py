@@ -32,10 +32,8 @@ class Cascade:
         """Submit the crops of an image, which `file` has at full size."""
         kinds = enumerate(found.classes.tolist())
         places = [place for place, kind in kinds if self._classes is None or kind in self._classes]
-        image, submit = (
-            full_size(image, file) if places else image,
-            self._second.inference.intake.submit,
-        )
+        image = full_size(image, file) if places else image
+        submit = self._second.inference.intake.submit
         regions = regions_of(found, image.width, image.height)
 
         def gather(results: list[Any]) -> Any:

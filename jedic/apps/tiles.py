@@ -93,12 +93,13 @@ def merge(app: Detector, views: Sequence[Region], results: Sequence[Detections])
 
 def _moved(found: Detections, view: Region, shape: tuple[int, int]) -> Detections:
     x, y, masks = int(view.x), int(view.y), found.boxed_masks
-    patches = [Patch(x + p.left, y + p.top, p.pixels) for p in masks.patches] if masks else []
+    if masks is not None:
+        masks = BoxedMasks([Patch(x + p.left, y + p.top, p.pixels) for p in masks.patches], shape)
     return Detections(
         found.boxes + np.array([x, y, x, y], np.float32),
         found.scores,
         found.classes,
-        None if masks is None else BoxedMasks(patches, shape),
+        masks,
         None if found.keypoints is None else found.keypoints + np.array([x, y, 0], np.float32),
         found.angles,
     )
@@ -134,10 +135,14 @@ def _same_objects(boxes: Array, classes: Array, windows: Array, view: Array) -> 
 
 def _is_credible(boxes: Array, scores: Array, pieces: Array, whole: Array, side: int) -> bool:
     """A tile takes a wing for a dog. Such finds are large, or lie in an object that is surer."""
-    box = np.hstack([boxes[pieces, :2].min(axis=0), boxes[pieces, 2:].max(axis=0)])[None]
+    box = _around(boxes[pieces])[None]
     surer, area = boxes[whole[scores[whole] > scores[pieces[0]]]], _area(box)[0]
     is_part = _area(_intersection(surer, box)) > _PART * area
     return bool(area < (_LARGE * side) ** 2 and not is_part.any())
+
+
+def _around(boxes: Array) -> Array:
+    return np.hstack([boxes[:, :2].min(axis=0), boxes[:, 2:].max(axis=0)])
 
 
 def _intersection(a: Array, b: Array) -> Array:
@@ -154,8 +159,7 @@ def _assembled(found: Detections, objects: Sequence[Array]) -> Detections:
     masks = found.boxed_masks
     for index, pieces in enumerate(objects):
         if len(pieces) > 1 and found.angles is None:
-            best.boxes[index, :2] = found.boxes[pieces, :2].min(axis=0)
-            best.boxes[index, 2:] = found.boxes[pieces, 2:].max(axis=0)
+            best.boxes[index] = _around(found.boxes[pieces])
         if found.keypoints is not None and best.keypoints is not None:
             points = found.keypoints[pieces]
             best.keypoints[index] = points[points[..., 2].argmax(axis=0), range(points.shape[1])]

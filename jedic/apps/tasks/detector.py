@@ -52,7 +52,7 @@ class Detector(Application):
 
     def suppressed(self, found: Detections) -> Detections:
         """Return the best of an image's candidates that NMS leaves."""
-        found = found[np.argsort(-found.scores, kind="stable")]
+        found = _best_first(found)
         return found[self._survivors(found, found.classes, self.options["max_detections"])]
 
     def _detect(self, placements: Sequence[Placement], outputs: BatchOutputs) -> list[Detections]:
@@ -98,7 +98,7 @@ class Detector(Application):
                 parts.append(found[frames == row])
             else:
                 self._watch(own)
-                parts.append((each := self.decode(own))[np.argsort(-each.scores, kind="stable")])
+                parts.append(_best_first(self.decode(own)))
         return joined(parts), np.arange(count).repeat([*map(len, parts)])
 
     def _survivors(self, found: Detections, groups: Array, most: int) -> Array | slice:
@@ -129,6 +129,10 @@ def read_tail(outputs: Tensors, threshold: float, count: int = 1) -> tuple[Detec
     rows = table.reshape(-1, 6).take(passed, axis=0)
     extras = (_taken(outputs[name], passed) if name in outputs else None for name in _EXTRAS)
     return Detections(rows[:, :4], rows[:, 4], rows[:, 5], *extras), passed // table.shape[1]
+
+
+def _best_first(found: Detections) -> Detections:
+    return found[np.argsort(-found.scores, kind="stable")]
 
 
 def _taken(tensor: Array, rows: Array) -> Array:
