@@ -30,6 +30,7 @@ from jedic.options import Options
 from jedic.runtime import loadables
 from jedic.runtime.loading import plan_kinds
 from jedic.runtime.plugins import backend_plugins, onnxruntime_plugins
+from jedic.runtime.tensorrt.engines import TensorRTLoader
 
 _SCRATCH = "plans/scratch"
 
@@ -191,7 +192,7 @@ class PlanBuilder:
         if self._refused.issuperset(refusal.reasons):  # lowering made them, so they cannot move
             raise JedicError(message, _keep_log(index, job), "Try another --precision.")
         self._refused.update(refusal.reasons)
-        title = "TensorRT" if self._backend.legalizes else self._name
+        title = "TensorRT" if isinstance(self._backend, TensorRTLoader) else self._name
         move_to_cpu(self._draft, self._manifest, index, title, refusal.reasons, self._libraries)
         self._images = find_images(self._draft.folder, self._manifest)
 
