@@ -24,7 +24,7 @@ from jedic.runtime.intake import Intake, check_workers
 from jedic.runtime.pipeline import Pipeline
 
 
-class Job:
+class PictureJob:
     """An image, a path, or arrays by name. `finish(job, result)` makes its future's value."""
 
     image: Image | None = None  # once it has been read
@@ -34,12 +34,12 @@ class Job:
     def __init__(
         self,
         content: Any,
-        finish: Callable[[Job, Any], Any] = lambda job, result: result,
+        finish: Callable[[PictureJob, Any], Any] = lambda job, result: result,
         *,
         is_tile: bool = False,
     ) -> None:
         self.content, self.finish, self.is_tile = content, finish, is_tile
-        self.tiles: Mapping[Region, Future[tuple[Job, Detections]]] = {}
+        self.tiles: Mapping[Region, Future[tuple[PictureJob, Detections]]] = {}
 
 
 class Inference:
@@ -66,12 +66,12 @@ class Inference:
         """Return an image that its owner can no longer change, unless it is in GPU memory."""
         if self.kernel is None:
             return image.anew(copy=True)
-        self.kernel.uploads.stage((image := image.anew()).samples)  # the one copy that it needs
+        self.kernel.uploads.stage((image := image.anew()).raw)  # the one copy that it needs
         return image
 
 
 class _Pictures:
-    def __init__(self, inference: Inference, slot: Slot, jobs: Sequence[Job]) -> None:
+    def __init__(self, inference: Inference, slot: Slot, jobs: Sequence[PictureJob]) -> None:
         self._inference, self._slot = inference, slot
         self._manifest, self._app = inference.manifest, inference.app
         self._regions = slot.regions if inference.kernel else None
@@ -80,12 +80,12 @@ class _Pictures:
             self._regions is not None or not all(self._app.is_frame(job.content) for job in jobs)
         )
         self._inputs = slot.inputs(resized=self._skips_resizing)
-        self._jobs: list[Job] = []
+        self._jobs: list[PictureJob] = []
         self._contexts: list[Any] = []
         self._outputs: BatchOutputs | None = None
         self._results: Sequence[Any] | Failed | None = None
 
-    def add(self, item: Job) -> None:
+    def add(self, item: PictureJob) -> None:
         item.started, content = perf_counter(), item.content
         tile = None if item.is_tile else self._inference.tile
         if isinstance(content, Path):
@@ -96,7 +96,7 @@ class _Pictures:
         row.regions = self._regions
         context = self._app.preprocess(content, row)
         if tile and (regions := tiles_of(content.width, content.height, tile)):
-            tiles = (Job(content.crop(x), lambda *both: both, is_tile=True) for x in regions)
+            tiles = (PictureJob(content.crop(x), lambda *both: both, is_tile=True) for x in regions)
             item.tiles = dict(zip(regions, self._inference.intake.submit_first(tiles)))
         self._jobs.append(item)
         self._contexts.append(context)
@@ -127,7 +127,7 @@ class _Pictures:
         return job.finish(job, result)
 
 
-def _merged(app: Application, job: Job, whole: Detections, tiles: list[Any]) -> Any:
+def _merged(app: Application, job: PictureJob, whole: Detections, tiles: list[Any]) -> Any:
     assert isinstance(app, Detector) and job.image is not None
     jobs, found = zip(*tiles)
     job.has_lost_candidates |= any(tile.has_lost_candidates for tile in jobs)

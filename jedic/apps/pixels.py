@@ -10,7 +10,7 @@ import numpy as np
 from jedic.arrays import Array
 from jedic.errors import InputError, choose
 from jedic.runtime.cuda.arrays import download
-from jedic.runtime.frames import COLOURS, FORMATS, YUV, Region, Samples
+from jedic.runtime.frames import COLOURS, FORMATS, YUV, RawFrame, Region
 
 _BY_CHANNELS = {1: "grey", 3: "bgr", 4: "bgrx"}
 _TO_BGR = {"grey": cv2.COLOR_GRAY2BGR, "bgrx": cv2.COLOR_BGRA2BGR}
@@ -24,21 +24,21 @@ class Image:
     """
 
     def __init__(
-        self, pixels: Array | Samples, width: int, height: int, region: Region | None = None
+        self, pixels: Array | RawFrame, width: int, height: int, region: Region | None = None
     ) -> None:
-        self.samples = pixels if isinstance(pixels, Samples) else _samples_of(pixels, None, "bt601")
+        self.raw = pixels if isinstance(pixels, RawFrame) else _raw_frame(pixels, None, "bt601")
         self.width, self.height, self.region = width, height, region
 
     @classmethod
     def of(cls, pixels: Any, format: str | None = None, colours: str = "bt601") -> Image:
         """Wrap bytes as OpenCV shapes them, on the host or the GPU: grey, BGR or BGRx, or YUV."""
-        samples = _samples_of(pixels, format, colours)
-        return cls(samples, samples.width, samples.height)
+        raw = _raw_frame(pixels, format, colours)
+        return cls(raw, raw.width, raw.height)
 
     @property
     def pixels(self) -> Array:
         """BGR bytes on the host."""
-        frame = self.samples.bgr()
+        frame = self.raw.bgr()
         if self.region is None:
             return frame
         width, height, x, y, cosine, sine = self.region
@@ -50,26 +50,26 @@ class Image:
 
     @property
     def is_reduced(self) -> bool:
-        return self.region is None and self.samples.width != self.width
+        return self.region is None and self.raw.width != self.width
 
     def crop(self, region: Region) -> Image:
         """Return a part of it. They share its bytes, and its one upload."""
         size, outer = region[:2], self.region
-        if (scale := (outer or self.samples).width / self.width) != 1:
+        if (scale := (outer or self.raw).width / self.width) != 1:
             width, height, x, y = (int(length * scale) for length in region[:4])
             region = Region(width or 1, height or 1, x, y, region.cosine, region.sine)
-        return Image(self.samples, *size, region.inside(outer) if outer else region)
+        return Image(self.raw, *size, region.inside(outer) if outer else region)
 
     def anew(self, *, copy: bool = False) -> Image:
         """Return it for one run through a model, after which its owner may change it."""
-        return Image(self.samples.anew(copy=copy), self.width, self.height, self.region)
+        return Image(self.raw.anew(copy=copy), self.width, self.height, self.region)
 
     def _holds(self, region: Region) -> bool:
-        spare = self.samples.width - region.width, self.samples.height - region.height
+        spare = self.raw.width - region.width, self.raw.height - region.height
         return 0 <= region.x <= spare[0] and 0 <= region.y <= spare[1]
 
 
-def _samples_of(array: Any, format: str | None, colours: str) -> Samples:
+def _raw_frame(array: Any, format: str | None, colours: str) -> RawFrame:
     interface = getattr(array, "__cuda_array_interface__", None)
     if interface is None and not isinstance(array, np.ndarray):
         raise InputError(
@@ -96,21 +96,21 @@ def _samples_of(array: Any, format: str | None, colours: str) -> Samples:
         )
     if format == "i420" and interface and (interface.get("strides") or [width])[0] != width:
         raise InputError("I420 in GPU memory must be contiguous.", "Copy it there first.")
-    return Samples([array], format, (width, height), _to_bgr, colours)
+    return RawFrame([array], format, (width, height), _to_bgr, colours)
 
 
-def _to_bgr(samples: Samples) -> Array:
-    pixels: Array = download(samples.interface) if samples.interface else samples.planes[0]
+def _to_bgr(raw: RawFrame) -> Array:
+    pixels: Array = download(raw.interface) if raw.interface else raw.planes[0]
     pixels = np.ascontiguousarray(pixels)
-    if samples.format not in YUV:
-        return pixels if samples.format == "bgr" else cv2.cvtColor(pixels, _TO_BGR[samples.format])
-    if samples.colours == "bt601":
-        return cv2.cvtColor(pixels, _FROM_BT601[samples.format])
+    if raw.format not in YUV:
+        return pixels if raw.format == "bgr" else cv2.cvtColor(pixels, _TO_BGR[raw.format])
+    if raw.colours == "bt601":
+        return cv2.cvtColor(pixels, _FROM_BT601[raw.format])
     # OpenCV knows no other colour space.
-    width, height = samples.width, samples.height
-    black, luma, v_red, u_green, v_green, u_blue = COLOURS[samples.colours]
+    width, height = raw.width, raw.height
+    black, luma, v_red, u_green, v_green, u_blue = COLOURS[raw.colours]
     y, chroma = np.split(pixels.ravel(), [width * height])
-    planes = chroma.reshape(-1, 2).T if samples.format == "nv12" else chroma.reshape(2, -1)
+    planes = chroma.reshape(-1, 2).T if raw.format == "nv12" else chroma.reshape(2, -1)
     u, v = (
         plane.reshape(-1, 1, width // 2).repeat(2, 2).astype(np.int32) - 128 for plane in planes
     )

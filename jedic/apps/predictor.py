@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
 
-from jedic.apps.inference import Inference, Job
+from jedic.apps.inference import Inference, PictureJob
 from jedic.apps.pixels import Image
 from jedic.apps.tasks.registry import open_application
 from jedic.apps.tiles import tile_size
@@ -106,7 +106,7 @@ class Predictor:
             yield failed(error)
 
     @staticmethod
-    def _job(picture: Picture, keep: Callable[[Image], Image]) -> Job:
+    def _job(picture: Picture, keep: Callable[[Image], Image]) -> PictureJob:
         if isinstance(picture, (str, os.PathLike)):
-            return Job(Path(picture))
-        return Job(keep(picture if isinstance(picture, Image) else Image.of(picture)))
+            return PictureJob(Path(picture))
+        return PictureJob(keep(picture if isinstance(picture, Image) else Image.of(picture)))

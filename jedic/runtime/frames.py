@@ -22,7 +22,7 @@ COLOURS = {  # black's level, and the factors times 2^20
 }
 
 
-class Samples:
+class RawFrame:
     """A frame's bytes: one array as OpenCV shapes it, on the host or the GPU, or I420's planes.
 
     `convert` makes BGR of them on the host. It and the upload are each done at most once.
@@ -33,7 +33,7 @@ class Samples:
         planes: Sequence[Any],
         format: str,
         size: Sequence[int],
-        convert: Callable[[Samples], Array],
+        convert: Callable[[RawFrame], Array],
         colours: str = "bt601",
     ) -> None:
         self.planes, self.format, (self.width, self.height) = planes, format, size
@@ -49,10 +49,10 @@ class Samples:
                 self._bgr = self.convert(self)
             return self._bgr
 
-    def anew(self, *, copy: bool = False) -> Samples:
-        """Return them with nothing remembered, since their owner may have changed them."""
+    def anew(self, *, copy: bool = False) -> RawFrame:
+        """Return it with nothing remembered, since its owner may have changed the bytes."""
         planes = [x.copy() for x in self.planes] if copy and not self.interface else self.planes
-        return Samples(planes, self.format, (self.width, self.height), self.convert, self.colours)
+        return RawFrame(planes, self.format, (self.width, self.height), self.convert, self.colours)
 
     def channels(self, strides: Sequence[int] | None) -> list[tuple[int, int, int]]:
         """Return each channel's offset, pitch and step. Without `strides`, nothing is padded."""

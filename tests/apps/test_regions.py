@@ -17,7 +17,7 @@ import pytest
 import jedic
 from benchmarks.int8 import MODELS
 from jedic.apps import Image, Source, run_bundle
-from jedic.apps.inference import Job
+from jedic.apps.inference import PictureJob
 from jedic.apps.tasks.preprocessing import Preprocessing, Preprocessor
 from jedic.passes.int8.dequantizing import dequantize, is_quantized
 from jedic.runtime.cuda.api import open_cuda
@@ -146,7 +146,7 @@ def check_against_opencv(cases):
 
             difference = np.abs(host.layout.planes(found.astype(float) - expected))
             levels = difference.max(axis=(1, 2)) / host.gains
-            case = image.samples.format, image.samples.colours, image.region, host.settings
+            case = image.raw.format, image.raw.colours, image.region, host.settings
             # A turned region is resampled twice, and each time may round the other way.
             is_turned = image.region is not None and image.region.sine
             assert levels.max() < (2.2 if is_turned else 1.2), case
@@ -250,9 +250,9 @@ def test_crops_outlive_the_pipeline_that_uploaded_their_frame(on_a_gpu, pictures
     bundle, image = compiled(), Image.of(cv2.imread(str(min(pictures.glob("*.jpg")))))
     with jedic.Predictor(bundle) as second:
         with jedic.Predictor(bundle) as first:
-            expected = first.inference.intake.call(Job(image))
+            expected = first.inference.intake.call(PictureJob(image))
         crop = image.crop(Region(image.width, image.height))
-        assert_near([second.inference.intake.call(Job(crop))], [expected])
+        assert_near([second.inference.intake.call(PictureJob(crop))], [expected])
 
 
 @pytest.mark.parametrize("angle", [0, np.pi / 2])
@@ -321,8 +321,8 @@ def test_a_video_reaches_the_gpu_as_yuv(
     expected = []
     with jedic.Predictor(detector) as on_the_cpu:
         for image in (frame.content for frame in Source(video).frames([], 1)):
-            planes = np.concatenate([plane.ravel() for plane in image.samples.planes])
-            by_our_factors = Image.of(planes.reshape(-1, 160), "i420", image.samples.colours).pixels
+            planes = np.concatenate([plane.ravel() for plane in image.raw.planes])
+            by_our_factors = Image.of(planes.reshape(-1, 160), "i420", image.raw.colours).pixels
             assert np.abs(by_our_factors.astype(int) - image.pixels).max() <= 3  # FFmpeg's rounding
             found = on_the_cpu(by_our_factors)
             expected.append(found[np.argsort(found.boxes[:, 0])])

@@ -11,7 +11,7 @@ from av.video.reformatter import VideoReformatter
 
 from jedic.apps.pixels import Image
 from jedic.arrays import Array
-from jedic.runtime.frames import Samples
+from jedic.runtime.frames import RawFrame
 
 _FORMATS = {"yuv420p": "i420", "yuvj420p": "i420", "nv12": "nv12"}
 _COLOURS = {1: "bt709", 2: "bt601", 5: "bt601", 6: "bt601"}  # by AVColorSpace; 2 is unspecified
@@ -40,8 +40,8 @@ def image_of(frame: av.VideoFrame) -> Image:
         np.frombuffer(plane, np.uint8).reshape(plane.height, -1)[:, :used]
         for plane, used in zip(buffers, widths)
     ]
-    samples = Samples(planes, format, (width, height), lambda _: _to_bgr(frame), colours)
-    return Image(samples, width, height)
+    raw = RawFrame(planes, format, (width, height), lambda _: _to_bgr(frame), colours)
+    return Image(raw, width, height)
 
 
 def turned(frame: av.VideoFrame, turn: Array) -> Image:

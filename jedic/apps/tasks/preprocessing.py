@@ -125,10 +125,10 @@ class Preprocessor:
 
     def describe(self, image: Image, table: RegionTable, row: int) -> Placement:
         """Have the GPU's kernel do what `write` does."""
-        rectangle, samples = self.rectangle(image.width, image.height), image.samples
+        rectangle, raw = self.rectangle(image.width, image.height), image.raw
         how = INTERPOLATIONS.index(self.settings.interpolation), self.settings.channels == "rgb"
-        region = image.region or Region(samples.width, samples.height)
-        table.write(row, samples, region, rectangle, (*how, *self._of_levels))
+        region = image.region or Region(raw.width, raw.height)
+        table.write(row, raw, region, rectangle, (*how, *self._of_levels))
         return self._placement(image, rectangle)
 
     def _placement(self, image: Image, rectangle: Rectangle) -> Placement:

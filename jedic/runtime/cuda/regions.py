@@ -18,7 +18,7 @@ from jedic.bundle.plans import Layout
 from jedic.runtime.cuda.arrays import DeviceArray, Heap, pinned_array
 from jedic.runtime.cuda.nvrtc import Kernel
 from jedic.runtime.cuda.uploads import DeviceFrame, Uploads
-from jedic.runtime.frames import ImageShape, Region, Samples
+from jedic.runtime.frames import ImageShape, RawFrame, Region
 
 SOURCE = Path(__file__).with_suffix(".cu")
 INTERPOLATIONS = ("linear", "cubic", "nearest", "darknet")
@@ -77,13 +77,13 @@ class RegionTable:
     def write(
         self,
         row: int,
-        samples: Samples,
+        raw: RawFrame,
         region: Region,
         rectangle: Sequence[int],
         settings: Sequence[float],
     ) -> None:
         """`rectangle` and `settings` are the last fields of regions.cu's Row."""
-        self.frames.append(frame := self._kernel.uploads.frame_of(samples))
+        self.frames.append(frame := self._kernel.uploads.frame_of(raw))
         place = row * ROW.size
         ROW.pack_into(self._rows.data, place, *frame.fields, *region, *rectangle, *settings)
 

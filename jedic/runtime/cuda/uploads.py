@@ -13,7 +13,7 @@ import numpy as np
 
 from jedic.runtime.cuda.api import Cuda
 from jedic.runtime.cuda.arrays import pinned_array, stream_of
-from jedic.runtime.frames import COLOURS, YUV, Samples
+from jedic.runtime.frames import COLOURS, YUV, RawFrame
 
 
 class DeviceFrame:
@@ -23,14 +23,14 @@ class DeviceFrame:
     unsent = 0  # bytes
     stream: int | None = None
 
-    def __init__(self, samples: Samples, address: int, strides: Any = None) -> None:
-        offsets, pitches, steps = zip(*samples.channels(strides))
+    def __init__(self, raw: RawFrame, address: int, strides: Any = None) -> None:
+        offsets, pitches, steps = zip(*raw.channels(strides))
         self.fields = (  # the first of regions.cu's Row
             *(address + offset for offset in offsets),
             *pitches,
             *steps,
-            *(samples.width, samples.height, samples.format in YUV),
-            *COLOURS[samples.colours],
+            *(raw.width, raw.height, raw.format in YUV),
+            *COLOURS[raw.colours],
         )
 
 
@@ -56,15 +56,15 @@ class Uploads:
         self._cuda, self.stream = cuda, stream
         self._spare: dict[int, list[_Buffer]] = defaultdict(list)  # by size
 
-    def stage(self, samples: Samples) -> None:
+    def stage(self, raw: RawFrame) -> None:
         """Take a copy of a frame on the host now, which `frame_of` will send on."""
-        if samples.on_gpu is None:
-            samples.on_gpu = _in_place(samples) or self._pinned_copy(samples)
+        if raw.on_gpu is None:
+            raw.on_gpu = _in_place(raw) or self._pinned_copy(raw)
 
-    def frame_of(self, samples: Samples) -> DeviceFrame:
-        with samples.lock:
-            self.stage(samples)
-            frame: DeviceFrame = samples.on_gpu
+    def frame_of(self, raw: RawFrame) -> DeviceFrame:
+        with raw.lock:
+            self.stage(raw)
+            frame: DeviceFrame = raw.on_gpu
             if frame.unsent and (buffer := frame.upload):
                 self._cuda.copy(buffer.address, buffer.source, frame.unsent, self.stream)
                 self._cuda.record(buffer.copied, self.stream)
@@ -76,8 +76,8 @@ class Uploads:
             spare.clear()
         self._spare = defaultdict(list)
 
-    def _pinned_copy(self, samples: Samples) -> DeviceFrame:
-        nbytes = sum(plane.size for plane in samples.planes)
+    def _pinned_copy(self, raw: RawFrame) -> DeviceFrame:
+        nbytes = sum(plane.size for plane in raw.planes)
         size = 1 << (nbytes - 1).bit_length()
         spare = self._spare[size]
         try:
@@ -85,19 +85,19 @@ class Uploads:
         except IndexError:
             buffer = _Buffer(self._cuda, size)
         start = 0
-        for plane in samples.planes:
+        for plane in raw.planes:
             np.copyto(buffer.pinned[start : start + plane.size].reshape(plane.shape), plane)
             start += plane.size
-        frame = DeviceFrame(samples, buffer.address)
+        frame = DeviceFrame(raw, buffer.address)
         if not self._cuda.integrated:
             frame.upload, frame.unsent = buffer, nbytes
         weakref.finalize(frame, spare.append, buffer)
         return frame
 
 
-def _in_place(samples: Samples) -> DeviceFrame | None:
-    if (interface := samples.interface) is None:
+def _in_place(raw: RawFrame) -> DeviceFrame | None:
+    if (interface := raw.interface) is None:
         return None
-    frame = DeviceFrame(samples, interface["data"][0], interface.get("strides"))
+    frame = DeviceFrame(raw, interface["data"][0], interface.get("strides"))
     frame.stream = stream_of(interface)
     return frame
