@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Tuple
@@ -9,6 +10,8 @@ from typing import NamedTuple, Tuple
 from jedic.errors import InputError, choose
 
 Version = Tuple[int, ...]
+
+_OPSETS = {(8, 5): 17, (10,): 20, (10, 13): 24, (11, 4): 25}  # by the TensorRT from which it holds
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,13 @@ class Target:
     def explicit_dla_int8(self) -> bool:
         """Tell whether INT8 on the DLA is written as Q/DQ nodes, and not as implicit scales."""
         return self.tensorrt is not None and self.tensorrt >= (11,)
+
+    @property
+    def newest_opset(self) -> float:
+        """That its ONNX parser reads rightly. Where that is not known, the build finds out."""
+        if self.tensorrt is None:
+            return math.inf
+        return max(opset for since, opset in _OPSETS.items() if self.tensorrt >= since)
 
     def __str__(self) -> str:
         """Return the name by which `find_target` gives this target back."""

@@ -18,13 +18,14 @@ def command(
 ) -> None:
     """Save a model as simplified ONNX that keeps its layer numbers."""
     from jedic.compiler.driver import convert
+    from jedic.ir.export import opset_for
     from jedic.report.bundles import SEEDED
     from jedic.wording import size
 
     graph = convert(model, path, **given)
+    opset = opset_for(graph.nodes, graph.opsets)
     output.say(
-        f"Wrote {path}: {len(graph.layers)} layers, opset {graph.opsets['']}, "
-        f"{size(path.stat().st_size)}."
+        f"Wrote {path}: {len(graph.layers)} layers, opset {opset}, {size(path.stat().st_size)}."
     )
     if graph.metadata.get("seeded_weights"):
         output.say(SEEDED)

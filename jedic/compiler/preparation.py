@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Dict
+from typing import Dict, Sequence
 
 from jedic import passes
 from jedic.apps.tasks.registry import BUILT_IN
+from jedic.bundle.report import Move
 from jedic.compiler.compilation import Compilation, Extent, built_in
 from jedic.compiler.verification import allow_approximations
 from jedic.errors import InputError
 from jedic.ir.digests import content_digest
-from jedic.ir.nodes import PRECISION, STAGE
+from jedic.ir.export import opset_for
+from jedic.ir.nodes import DEVICE, PRECISION, STAGE, layer_of
 from jedic.ir.work import macs
-from jedic.mapping import Mapping
+from jedic.mapping import Assignment, Mapping
 from jedic.passes.dla.fallback import PINNED
 from jedic.passes.dla.fitting import fit_stages, heads_for_the_gpu
 from jedic.passes.fp16.casts import widen_to_float32
@@ -60,8 +62,28 @@ def simplify(c: Compilation) -> None:
 
 @built_in(Extent.NETWORK)
 def honour_pins(c: Compilation) -> None:
-    """Give layers that are pinned to another device stages of their own."""
-    c.assignments = placement.honour_pins(c.graph, c.placed())
+    """Give stages of their own to layers that are pinned elsewhere, or that only the CPU reads."""
+    stages = c.placed()
+    _pin_unreadable_nodes(c, stages)
+    c.assignments = placement.honour_pins(c.graph, stages)
+
+
+def _pin_unreadable_nodes(c: Compilation, stages: Sequence[Assignment]) -> None:
+    """A stage has its newest node's opset. A parser that predates it would misread the others."""
+    layers: dict[str, set[int]] = {}
+    for node in c.graph.find(where=lambda node: STAGE in node.attrs):
+        opset, stage = opset_for([node], c.graph.opsets), stages[node.attrs[STAGE]]
+        if opset > c.target.newest_opset and node.attrs.get(DEVICE, stage.devices[0]) != "cpu":
+            node.attrs[DEVICE] = "cpu"
+            reason = f"this {node.op} needs opset {opset}, which TensorRT on {c.target} predates"
+            layers.setdefault(reason, set()).add(layer_of(node) or 0)
+    for reason, moved in layers.items():
+        if c.recipe.strict:
+            raise InputError(
+                f"--strict forbids moving {layer_ranges(moved)} to the CPU, but {reason}.",
+                "Pin that with --pin LAYERS=cpu, or leave out --strict.",
+            )
+        c.report.moves.append(Move(layers=sorted(moved), to="cpu", reason=reason))
 
 
 @built_in(Extent.NETWORK)

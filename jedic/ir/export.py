@@ -6,17 +6,19 @@ a constant twice when an If or Loop body shares it with the outer graph.
 
 from __future__ import annotations
 
-from typing import Any, Mapping, Sequence
+from typing import Any, Iterable, Mapping, Sequence
 
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
 from jedic.arrays import Array
-from jedic.ir.nodes import attributes, is_standard, walk, writes
+from jedic.ir.nodes import OWN_OPSET, attributes, is_standard, walk, writes
 from jedic.ir.wire import PRODUCER, is_large
 
 Opsets = Mapping[str, int]  # version by domain; the standard one is ""
+
+GRID_MODES = {"bilinear": "linear", "bicubic": "cubic"}  # as opset 20 renamed them
 
 
 def export_model(
@@ -28,13 +30,47 @@ def export_model(
 ) -> tuple[onnx.ModelProto, dict[str, Array]]:
     """Return a model without its large initializers, and those arrays by name."""
     used = {"", *(node.domain for node in walk(nodes) if not is_standard(node))}
-    imports = [onnx.helper.make_opsetid(domain, opsets.get(domain, 1)) for domain in sorted(used)]
+    needed = {**opsets, "": opset_for(nodes, opsets)}
+    imports = [onnx.helper.make_opsetid(domain, needed.get(domain, 1)) for domain in sorted(used)]
     oldest = onnx.helper.find_min_ir_version_for(imports, ignore_unknown=True)
     model = onnx.ModelProto(ir_version=max(oldest, 8), producer_name=PRODUCER, opset_import=imports)
     constants = _fill(model.graph, name, nodes, inputs, outputs, {})
+    if needed[""] > opsets[""]:
+        _respell(model.graph, needed[""])
     weights = {name: array for name, array in constants.items() if is_large(array)}
     _add_initializers(model.graph, {n: a for n, a in constants.items() if n not in weights})
     return model, weights
+
+
+def opset_for(nodes: Iterable[gs.Node], opsets: Opsets) -> int:
+    """Return the opset of a file of these nodes: the graph's, unless one needs a newer."""
+    return max([opsets[""], *(node.attrs.get(OWN_OPSET, 0) for node in walk(nodes))])
+
+
+def _respell(graph: onnx.GraphProto, opset: int) -> None:
+    """A file has one opset, so beside a newer node those of opset 17 are written as it wants."""
+    for node in (node for node in graph.node if not node.domain):
+        attrs = {item.name: item for item in node.attribute}
+        for item in (item for item in node.attribute if item.HasField("g")):
+            _respell(item.g, opset)
+        if node.op_type.startswith("Reduce") and "axes" in attrs:
+            _make_input(graph, node, 1, attrs["axes"])
+        elif node.op_type == "DFT" and opset >= 20 and not any(node.input[2:]):
+            _make_input(graph, node, 2, attrs.get("axis", onnx.helper.make_attribute("axis", 1)))
+        elif node.op_type == "Split" and not any(node.input[1:]) and "num_outputs" not in attrs:
+            node.attribute.append(onnx.helper.make_attribute("num_outputs", len(node.output)))
+        elif node.op_type == "GridSample" and opset >= 20 and (mode := attrs.get("mode")):
+            mode.s = GRID_MODES.get(mode.s.decode(), mode.s.decode()).encode()
+
+
+def _make_input(
+    graph: onnx.GraphProto, node: onnx.NodeProto, index: int, attribute: onnx.AttributeProto
+) -> None:
+    name, value = f"{node.output[0]}/{attribute.name}", onnx.helper.get_attribute_value(attribute)
+    _add_initializers(graph, {name: np.array(value, np.int64)})
+    node.input[:] = [*[*node.input, ""][:index], name]
+    if attribute in node.attribute:
+        node.attribute.remove(attribute)
 
 
 def export_node(node: gs.Node, renamed: Mapping[str, str] | None = None) -> onnx.NodeProto:

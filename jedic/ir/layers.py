@@ -7,13 +7,15 @@ form a stage that needs nothing from later ones.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple, Sequence
+from typing import Any, Iterable, Mapping, NamedTuple, Sequence
 
 import onnx_graphsurgeon as gs
 
 from jedic.ir.constants import constant_nodes
 from jedic.ir.nodes import LAYER, is_static, layer_of, producer, reads, writes
 from jedic.ir.work import macs, parameters
+
+MERGED = "merged_layers"  # in a graph's metadata: by an emptied layer, the one that has its nodes
 
 
 class LayerInfo(NamedTuple):
@@ -97,6 +99,11 @@ def number_layers(nodes: Sequence[gs.Node], table: list[LayerInfo]) -> None:
         else:
             node.attrs[LAYER] = len(table)
             table.append(LayerInfo(node.op))
+
+
+def after_merging(metadata: Mapping[str, Any], numbers: Iterable[int]) -> list[int]:
+    """Return the layers that now hold the nodes of these."""
+    return [metadata.get(MERGED, {}).get(str(number), number) for number in numbers]
 
 
 def layer_span(nodes: Sequence[gs.Node]) -> tuple[int, int]:

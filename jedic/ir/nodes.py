@@ -20,6 +20,7 @@ LAYER = TAG_PREFIX + "layer"  # the number given at import; constant-only nodes 
 STAGE = TAG_PREFIX + "stage"  # index of the stage that placement chose
 DEVICE = TAG_PREFIX + "device"  # the user's pin: "gpu", "dla" or "cpu"
 PRECISION = TAG_PREFIX + "precision"  # where it differs from the stage's
+OWN_OPSET = TAG_PREFIX + "opset"  # that it needs, if it has no form in its graph's
 
 _CONTROL_FLOW = frozenset({"If", "Loop", "Scan", "SequenceMap"})
 

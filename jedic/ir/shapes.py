@@ -22,6 +22,7 @@ from jedic.ir.constants import compute, is_constant
 from jedic.ir.evaluate import evaluate_node
 from jedic.ir.export import Opsets, export_node, export_type
 from jedic.ir.nodes import (
+    OWN_OPSET,
     attributes,
     bodies,
     describe,
@@ -98,7 +99,7 @@ class ShapeInference:
 
     def _ask_onnx(self, node: gs.Node) -> None:
         domain = "" if is_standard(node) else node.domain
-        version = self._opsets.get(domain, 1)
+        version = max(self._opsets.get(domain, 1), node.attrs.get(OWN_OPSET, 0))
         if (schema := find_schema(node.op, version, domain)) is None or schema.deprecated:
             return  # ONNX refuses what it has deprecated, such as opset 18's GroupNormalization
         weighted = is_op(node, *_WEIGHTED)

@@ -1,19 +1,15 @@
-"""Rewrite operators of opsets after 17 in terms of opset 17."""
+"""Respell the operators that opset 17 has too, but that later opsets write in another way."""
 
 from __future__ import annotations
-
-import math
-from typing import Callable
 
 import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 
-from jedic.ir import OPSET, Builder, Graph
-from jedic.ir.export import export_type
+from jedic.ir import OPSET, Graph
+from jedic.ir.export import GRID_MODES, export_type
 from jedic.ir.nodes import attributes, constant, is_static, operand
 from jedic.ir.shapes import find_schema
-from jedic.models.onnx.deform import lower_deform_conv
 
 # Attributes that opset 17 lacks, and the values with which they change nothing.
 _NEUTRAL = {
@@ -33,67 +29,11 @@ _NEW_VALUES = {
     ("ScatterElements", "reduction"): ("max", "min"),
     ("ScatterND", "reduction"): ("max", "min"),
 }
-_GRID_MODES = {"linear": "bilinear", "cubic": "bicubic"}
+_GRID_MODES = {new: old for old, new in GRID_MODES.items()}
 
 
-def _mish(new: Builder, node: gs.Node) -> None:
-    x = node.inputs[0]
-    new.op("Mul", x, new.op("Tanh", new.op("Softplus", x)))
-
-
-def _swish(new: Builder, node: gs.Node) -> None:
-    x, alpha = node.inputs[0], node.attrs.get("alpha", 1.0)
-    new.op("Mul", x, new.op("Sigmoid", x if alpha == 1 else new.op("Mul", x, alpha)))
-
-
-def _gelu(new: Builder, node: gs.Node) -> None:
-    x = node.inputs[0]
-    if node.attrs.get("approximate") == "tanh":
-        inner = new.op("Add", x, new.op("Mul", new.op("Pow", x, 3.0), 0.044715))
-        curve = new.op("Tanh", new.op("Mul", inner, math.sqrt(2 / math.pi)))
-    else:
-        curve = new.op("Erf", new.op("Div", x, math.sqrt(2)))
-    new.op("Mul", new.op("Mul", x, new.op("Add", curve, 1.0)), 0.5)
-
-
-def _group_norm(new: Builder, node: gs.Node) -> None:
-    x, scale, bias = node.inputs
-    groups, dtype = node.attrs["num_groups"], x.dtype
-    normal = new.op(
-        "InstanceNormalization",
-        new.op("Reshape", x, [x.shape[0], groups, -1]),
-        np.ones(groups, dtype),
-        np.zeros(groups, dtype),
-        epsilon=node.attrs.get("epsilon", 1e-5),
-    )
-    # Opset 18 has a scale for each group, and opset 21 one for each channel.
-    rows = new.op("Reshape", normal, [x.shape[0], scale.shape[0], -1])
-    scaled = new.op("Mul", rows, new.op("Reshape", scale, [-1, 1]))
-    new.op("Reshape", new.op("Add", scaled, new.op("Reshape", bias, [-1, 1])), list(x.shape))
-
-
-def _rms_norm(new: Builder, node: gs.Node) -> None:
-    x, scale = node.inputs
-    axes = list(range(node.attrs.get("axis", -1) % len(x.shape), len(x.shape)))
-    power = new.op("ReduceMean", new.op("Mul", x, x), axes=axes)
-    size = new.op("Sqrt", new.op("Add", power, float(node.attrs.get("epsilon", 1e-5))))
-    new.op("Mul", new.op("Div", x, size), scale)
-
-
-_EXPANSIONS: dict[str, Callable[[Builder, gs.Node], None]] = {
-    "DeformConv": lower_deform_conv,
-    "Gelu": _gelu,
-    "GroupNormalization": _group_norm,
-    "Mish": _mish,
-    "RMSNormalization": _rms_norm,
-    "Swish": _swish,
-}
-
-
-def can_lower(node: gs.Node, opset: int, top_level: bool) -> bool:
+def can_lower(node: gs.Node, opset: int) -> bool:
     tensors = [tensor for tensor in (*node.inputs, *node.outputs) if tensor.name]
-    if node.op in _EXPANSIONS:
-        return top_level and all(map(is_static, tensors))
     if (schema := find_schema(node.op, OPSET)) is None:
         return find_schema(node.op, opset) is None  # a plugin, which no opset has
     if not _has_old_types(node, schema):
@@ -106,6 +46,8 @@ def can_lower(node: gs.Node, opset: int, top_level: bool) -> bool:
             return False
     if _has_axes_input(node):
         return operand(node, 1) is None or constant(node, 1) is not None
+    if node.op == "DFT":
+        return operand(node, 2) is None or constant(node, 2) is not None
     if node.op == "Pad" and operand(node, 3) is not None:
         return is_static(node.inputs[0]) and all(constant(node, i) is not None for i in (1, 3))
     if node.op == "Resize" and "axes" in node.attrs:
@@ -113,16 +55,16 @@ def can_lower(node: gs.Node, opset: int, top_level: bool) -> bool:
         return fixed and operand(node, 1) is None and all(map(is_static, tensors))
     if "num_outputs" in node.attrs:
         return all(map(is_static, tensors))
-    return node.op != "DFT" and (node.op != "GridSample" or len(node.inputs[0].shape or ()) == 4)
+    return node.op != "GridSample" or len(node.inputs[0].shape or ()) == 4
 
 
-def lower(graph: Graph, node: gs.Node) -> None:
-    if node.op in _EXPANSIONS:
-        with graph.replace(node) as new:
-            _EXPANSIONS[node.op](new, node)
-        return
+def lower(graph: Graph, node: gs.Node, opset: int) -> None:
     if _has_axes_input(node):
         _lower_reduction(node)
+    elif node.op == "DFT" and opset >= 20:
+        axis = constant(node, 2)
+        node.attrs["axis"] = (-2 if axis is None else int(axis)) % len(node.inputs[0].shape)
+        node.inputs = node.inputs[:2]
     elif node.attrs.pop("num_outputs", None):
         sizes = [tensor.shape[node.attrs.get("axis", 0)] for tensor in node.outputs]
         graph.set_input(node, 1, np.array(sizes, np.int64))

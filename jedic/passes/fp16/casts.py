@@ -9,8 +9,10 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from jedic.ir import Graph
+from jedic.ir.export import opset_for
 from jedic.ir.names import all_tensors
 from jedic.ir.nodes import (
+    OWN_OPSET,
     PRECISION,
     STAGE,
     bodies,
@@ -24,7 +26,7 @@ from jedic.ir.nodes import (
 from jedic.ir.shapes import ShapeInference, find_schema
 from jedic.passes.fp16.overflows import FP16_MAX
 
-_FP16_SCALES_OPSET = 19
+_FP16_SCALES_OPSET = 19  # every TensorRT that is strongly typed parses it
 
 
 def widen_to_float32(graph: Graph) -> None:
@@ -61,8 +63,8 @@ def convert_types(graph: Graph, *, half: bool, half_edges: Collection[str]) -> N
     """
     floats = {t.name for node in walk(graph.nodes) for t in node.inputs if t.dtype == np.float32}
     outputs = [tensor for tensor in graph.outputs if tensor.dtype == np.float32]
-    if half and graph.find("QuantizeLinear", "DequantizeLinear"):
-        _allow_half_scales(graph)
+    for node in graph.find("QuantizeLinear", "DequantizeLinear") if half else ():
+        node.attrs.setdefault(OWN_OPSET, _FP16_SCALES_OPSET)
     for tensor in graph.inputs:
         if tensor.name in half_edges:
             tensor.dtype = np.dtype(np.float16)
@@ -79,7 +81,9 @@ def convert_types(graph: Graph, *, half: bool, half_edges: Collection[str]) -> N
     shapes = ShapeInference(graph.opsets)
     for node in graph.nodes:
         precision = node.attrs.get(PRECISION, "fp16" if half else "fp32")
-        slots = _half_inputs(node, graph.opsets[""]) if precision != "fp32" else set()
+        slots = (
+            _half_inputs(node, opset_for([node], graph.opsets)) if precision != "fp32" else set()
+        )
         for index, tensor in enumerate(node.inputs):
             if tensor.name in floats:
                 node.inputs[index] = as_type(tensor, np.float16 if index in slots else np.float32)
@@ -124,15 +128,3 @@ def _half_inputs(node: gs.Node, opset: int) -> set[int]:
     formal = [schema.inputs[min(i, len(schema.inputs) - 1)] for i in range(len(node.inputs))]
     slots = {i for i, f in enumerate(formal) if "tensor(float16)" in allowed.get(f.type_str, ())}
     return slots & {0} if is_op(node, "Resize") else slots
-
-
-def _allow_half_scales(graph: Graph) -> None:
-    """Raise the opset to 19. Every TensorRT that is strongly typed parses it."""
-    opset = graph.opsets[""]
-    for node in walk(graph.nodes) if opset < 18 else ():
-        if node.op.startswith("Reduce") and "axes" in node.attrs:
-            graph.set_input(node, 1, np.array(node.attrs.pop("axes"), np.int64))
-        elif is_op(node, "Split") and len(node.inputs) == 1:
-            node.attrs["num_outputs"] = len(node.outputs)
-    graph.gs.opset = max(opset, _FP16_SCALES_OPSET)
-    graph.gs.import_domains = [onnx.helper.make_opsetid(*item) for item in graph.opsets.items()]

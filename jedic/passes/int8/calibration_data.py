@@ -8,6 +8,7 @@ from typing import Iterator
 
 from jedic.errors import InputError
 from jedic.ir import Graph
+from jedic.ir.layers import after_merging
 from jedic.options import Options
 from jedic.passes.int8.cache import RangeTable, check_table_fits, read_table
 from jedic.passes.int8.samples import Sample, SampleReader, Workbench
@@ -40,7 +41,8 @@ class CalibrationData:
         if self._table is not None:
             check_table_fits(self._table, simplified)
         given = self._table or imported
-        return given._replace(ranges={**given.ranges, **imported.ranges})
+        in_fp16 = after_merging(simplified.metadata, given.fp16_layers)
+        return given._replace(ranges={**given.ranges, **imported.ranges}, fp16_layers=in_fp16)
 
     @property
     def sha256(self) -> str | None:

@@ -61,6 +61,7 @@ def dequantize(graph: Graph) -> Dequantized:
     for node in fused:
         with graph.replace(node) as new:
             _expand(new, node)
+        next(each for each in new.nodes if each.op not in _QDQ).name = node.name
     refusal = "it uses QLinear operators" if fused else _asymmetry(graph)
     if graph.find(*DYNAMIC):
         refusal = "it is dynamic (its ranges are measured as it runs)"

@@ -7,7 +7,8 @@ import onnx_graphsurgeon as gs
 
 from jedic.arrays import Array
 from jedic.ir import Builder, Graph
-from jedic.ir.nodes import attributes, constant, is_op, operand
+from jedic.ir.layers import MERGED
+from jedic.ir.nodes import LAYER, STAGE, attributes, constant, is_op, layer_of, operand
 from jedic.passes.int8.scheme import MOVES_VALUES
 from jedic.passes.simplify.folding import fold_constants
 
@@ -26,6 +27,7 @@ def undo_dynamic_quantization(graph: Graph) -> None:
     for node in graph.find("DynamicQuantizeMatMul", "MatMulIntegerToFloat"):
         with graph.replace(node) as new:
             _unfuse(new, node)
+        next(each for each in new.nodes if each.op in _PRODUCTS).name = node.name
     quantizers = graph.find(
         "DynamicQuantizeLinear", where=lambda n: _is_undone(graph, n.outputs[0])
     )
@@ -82,9 +84,22 @@ def _multiply_in_float(graph: Graph, cast: gs.Node) -> None:
         factors = [tensor.values for tensor in scaler.inputs if isinstance(tensor, gs.Constant)]
         if factors:  # folded at once, or a cut could hand over sums that overflow FP16
             last, scale = scaler, factors[0]
+            _join_layer_of(graph, product, scaler)
     with graph.replace(last) as new:
         operands = _operand(new, product, 0, one), _operand(new, product, 1, scale)
         new.op(_PRODUCTS[product.op], *operands, **attributes(product))
+    new.nodes[-1].name = product.name
+
+
+def _join_layer_of(graph: Graph, product: gs.Node, scaler: gs.Node) -> None:
+    """The scaling opened a layer, with the bias and activation. In float they are the product's."""
+    own, opened, stage = product.attrs[LAYER], scaler.attrs[LAYER], scaler.attrs.get(STAGE)
+    if opened != own:
+        for node in graph.find(where=lambda node: layer_of(node) == opened):
+            node.attrs[LAYER] = own
+            if stage is not None and node.attrs[STAGE] == stage:
+                node.attrs[STAGE] = product.attrs[STAGE]
+        graph.metadata.setdefault(MERGED, {})[str(opened)] = own
 
 
 def _operand(new: Builder, product: gs.Node, index: int, scale: Array) -> gs.Tensor | Array:

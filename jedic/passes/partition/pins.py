@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from typing import Any, Iterable, Iterator, Mapping, Sequence, Union
 
@@ -9,6 +10,7 @@ import onnx_graphsurgeon as gs
 
 from jedic.errors import InputError, choose
 from jedic.ir import Graph
+from jedic.ir.layers import after_merging
 from jedic.ir.nodes import DEVICE, PRECISION, STAGE
 from jedic.mapping import (
     PRECISIONS,
@@ -18,6 +20,8 @@ from jedic.mapping import (
 from jedic.targets import Target
 
 LayerSettings = Union[Mapping[Any, str], Sequence[str], None]
+
+_log = logging.getLogger(__name__)
 
 
 def pin_layers(
@@ -60,7 +64,9 @@ def _layer_settings(
     for selection, value in entries:
         numbers = layer_numbers(graph, option, selection or f"={value}", f"10-20={choices[0]}")
         chosen = choose(f"{option} value", value, choices)
-        yield from ((node, chosen) for number in numbers for node in layers[number].nodes)
+        if not (nodes := [node for number in numbers for node in layers[number].nodes]):
+            _log.warning("%s %s changes nothing, as that layer is empty.", option, selection)
+        yield from ((node, chosen) for node in nodes)
 
 
 def layer_numbers(graph: Graph, option: str, given: Any, example: str = "0-3,9") -> list[int]:
@@ -75,4 +81,4 @@ def layer_numbers(graph: Graph, option: str, given: Any, example: str = "0-3,9")
                     f"Write it like this: {option} {example}",
                 )
             numbers += range(int(match[1]), graph.layer(int(match[2] or match[1])).index + 1)
-    return numbers
+    return after_merging(graph.metadata, numbers)

@@ -32,7 +32,7 @@ def fuse_batch_norms(graph: Graph) -> None:
     for node in graph.nodes:
         if (affine := as_affine(node)) is None:
             continue
-        source = _fusable_source(graph, affine.x, node)
+        source = fusable_source(graph, affine.x, node)
         if source is None or not is_op(source, "Conv", "ConvTranspose", "Gemm"):
             continue
         weights, bias = constant(source, 1), constant(source, 2)
@@ -48,6 +48,7 @@ def fuse_batch_norms(graph: Graph) -> None:
         kernel.values = scaled  # frees the old array at once
         with graph.replace(node) as new:
             new.op(source.op, source.inputs[0], kernel, new_bias, **attrs)
+        new.nodes[0].name = source.name
 
 
 def _scale_outputs(node: gs.Node, weights: Array, scale: Array) -> Array:
@@ -70,7 +71,7 @@ def fuse_pads(graph: Graph) -> None:
     After:   x -> Conv(pads=...) -> y
     """
     for node in graph.find("Conv", "AveragePool", "MaxPool", where=lambda n: len(n.outputs) == 1):
-        pad = _fusable_source(graph, node.inputs[0], node)
+        pad = fusable_source(graph, node.inputs[0], node)
         if pad is None or not is_op(pad, "Pad") or pad.attrs.get("mode", "constant") != "constant":
             continue
         pads = constant(pad, 1)
@@ -88,6 +89,7 @@ def fuse_pads(graph: Graph) -> None:
             attrs["count_include_pad"] = 1
         with graph.replace(node) as new:
             new.op(node.op, pad.inputs[0], *node.inputs[1:], **attrs)
+        new.nodes[0].name = node.name
 
 
 def _pads_alike(pad: gs.Node, node: gs.Node, node_pads: bool) -> bool:
@@ -103,7 +105,8 @@ def _pads_alike(pad: gs.Node, node: gs.Node, node_pads: bool) -> bool:
     return bool(value == 0 and counted)
 
 
-def _fusable_source(graph: Graph, tensor: gs.Tensor, node: gs.Node) -> gs.Node | None:
+def fusable_source(graph: Graph, tensor: gs.Tensor, node: gs.Node) -> gs.Node | None:
+    """Return the node that writes a tensor, if only `node` reads it and nothing parts the two."""
     source = producer(tensor)
     if source is None or graph.sole_reader(tensor) is not node:
         return None

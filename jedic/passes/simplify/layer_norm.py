@@ -12,8 +12,6 @@ def expand_layer_norms(graph: Graph) -> None:
     Before:  LayerNormalization(x, scale, bias)
     After:   d = x - mean(x);  d / sqrt(mean(d ** 2) + epsilon) * scale + bias
     """
-    if graph.opsets[""] > 17:  # TensorRT 8.5 parses no such model anyway
-        return
     for node in graph.find("LayerNormalization", where=lambda n: len(writes(n)) == 1):
         x, scale = node.inputs[:2]
         if not is_static(x):

@@ -1,9 +1,11 @@
 import numpy as np
 import onnx
 import pytest
+from onnx.reference import ReferenceEvaluator
 
 import jedic
-from tests.graphs import assert_same, feed, load, noise, parse, run_bundle, run_onnx
+from jedic.passes import simplify
+from tests.graphs import assert_same, devices, feed, load, noise, parse, run_bundle, run_onnx
 
 CONSTANTS = {
     "up": [1.0, 1.0, 2.0, 3.0],
@@ -18,7 +20,18 @@ CONSTANTS = {
     "rois": [[0.5, 0.5, 4.0, 3.0]],
     "first": [0],
     "grid": noise(1, 3, 3, 2),
+    "eight_by_three": [8, 3],
+    "blocks": [1, 4, 30],
+    "six_by_seven": [6, 7],
+    "ten_by_six": [10, 6],
+    "two_by_two": [2, 2],
+    "thetas": [20, 2, 3],
+    "grid_size": [20, 1, 3, 4],
+    "last": [4],
+    "one": 1,
 }
+SPREAD = "strides = [2, 1], dilations = [1, 2], pads = [0, 1, 1, 1]"
+SYMMETRIC = 'coordinate_transformation_mode = "half_pixel_symmetric"'
 TENSORFLOWS_GRID = 'coordinate_transformation_mode = "tf_half_pixel_for_nn", nearest_mode = "floor"'
 CASES = [
     (7, 'y = Upsample <scales = [1.0, 1.0, 2.0, 2.0], mode = "nearest"> (x)'),
@@ -57,6 +70,19 @@ CASES = [
     (20, 'y = Gelu <approximate = "tanh"> (x)'),
     (20, 'y = GridSample <mode = "linear"> (x, grid)'),
     (21, "y = GroupNormalization <num_groups = 2> (x, g, v)"),
+    (18, "y = CenterCropPad <axes = [2, 3]> (x, eight_by_three)"),
+    (18, "r = Reshape(x, blocks) y = Col2Im(r, six_by_seven, two_by_two)"),
+    (18, f"r = Reshape(x, blocks) y = Col2Im <{SPREAD}> (r, ten_by_six, two_by_two)"),
+    (18, 'y = Resize <antialias = 1, mode = "linear"> (x, , down)'),
+    (18, 'y = Resize <antialias = 1, mode = "cubic", axes = [2, 3]> (x, , , eight_by_three)'),
+    (19, f'y = Resize <{SYMMETRIC}, mode = "linear"> (x, , down)'),
+    (19, f"y = Resize <{SYMMETRIC}, axes = [2, 3]> (x, , two)"),
+    (19, 'y = Pad <mode = "wrap"> (x, pads, , axes)'),
+    (19, "y = AveragePool <kernel_shape = [2, 2], dilations = [2, 3], pads = [1, 0, 1, 1]> (x)"),
+    (20, "t = Reshape(x, thetas) y = AffineGrid(t, grid_size)"),
+    (20, "t = Reshape(x, thetas) y = AffineGrid <align_corners = 1> (t, grid_size)"),
+    (20, "r = Unsqueeze(x, last) y = DFT(r)"),
+    (20, "r = Unsqueeze(x, last) y = DFT(r, , one)"),
 ]
 
 
@@ -80,14 +106,91 @@ def test_a_pool_that_rounds_up_has_no_window_beyond_its_input(tmp_path):
     assert_same(run_bundle(bundle, inputs), {"y": inputs["x"][..., ::2, ::2].reshape(1, 4)})
 
 
-def test_a_type_that_opset_17_lacks_is_not_lowered():
-    assert load(parse("bool[2, 2] x", "y = ReduceMax(x)", "bool[1, 1] y", 20)).opsets[""] == 20
+needs_opset_23 = pytest.mark.skipif(onnx.defs.onnx_opset_version() < 23, reason="onnx predates it")
+HEADS = "q_num_heads = 4, kv_num_heads = 2"
+OF_TRANSFORMERS = {
+    "k": noise(2, 4, 7, 6, seed=1),
+    "shared": noise(2, 2, 7, 6, seed=2),
+    "flat": noise(2, 7, 12, seed=3),
+    "tokens": [2, 5, 24],
+    "bias": noise(5, 7),
+    "allowed": np.arange(5)[:, None] > np.arange(7),  # the first query sees nothing
+    "cos": np.cos(noise(9, 3)),
+    "sin": np.sin(noise(9, 3)),
+    "few": np.cos(noise(2, 5, 2)),
+    "places": np.arange(10).reshape(2, 5) % 9,
+    "gain": noise(6),
+}
 
 
-def test_a_model_that_opset_17_cannot_express_keeps_its_own(caplog):
-    body = 'a = Mish(x) y = Pad <mode = "wrap"> (a, pads, , axes)'
-    model = parse("float[1, 4, 5, 6] x", body, opset=19, **CONSTANTS)
+@needs_opset_23
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = Attention(x, k, k)",
+        "y = Attention <scale = 0.3, is_causal = 1> (x, k, k)",
+        "y = Attention <softcap = 2.0> (x, k, k, bias)",
+        "y = Attention(x, shared, shared, allowed)",
+        f"t = Reshape(x, tokens) y = Attention <{HEADS}> (t, flat, flat)",
+        "a, y, b = Attention <is_causal = 1> (x, x, x, , k, k)",
+        "y, a, b = Attention <is_causal = 1> (x, x, x, , k, k)",
+        'a, "", "", y = Attention <qk_matmul_output_mode = 3> (x, k, k, bias)',
+        "y = RotaryEmbedding(x, cos, sin, places)",
+        "y = RotaryEmbedding <interleaved = 1, rotary_embedding_dim = 4> (x, few, few)",
+        "t = Reshape(x, tokens) y = RotaryEmbedding <num_heads = 4> (t, cos, sin, places)",
+        "y = RMSNormalization(x, gain)",
+    ],
+)
+def test_transformer_operators_give_what_the_standard_says(tmp_path, body):
+    model = parse("float[2, 4, 5, 6] x", body, opset=23, **OF_TRANSFORMERS)
     net = load(model)
-    assert net.opsets[""] == 19
-    assert "Pad has no form in opset 17" in caplog.text
-    assert_same(net.run(feed(net)), run_onnx(model, feed(net)))
+    simplify(net)
+    net.save(tmp_path / "saved.onnx")
+
+    assert opset_of(tmp_path / "saved.onnx") == 17
+    (expected,) = ReferenceEvaluator(model).run(None, feed(net))
+    assert_same(run_onnx(tmp_path / "saved.onnx", feed(net)), {"y": expected})
+
+
+def opset_of(path):
+    return next(item.version for item in onnx.load(str(path)).opset_import if not item.domain)
+
+
+# Opset 17 cannot take the maximum of truth values.
+STUCK = """a = Gelu(x)  b, c = Split <axis = 1, num_outputs = 2> (a)  d = Less(b, c)
+    e = ReduceMax(d, axes)  f = Cast <to = 1> (e)  g = GridSample <mode = "linear"> (b, grid)
+    h = ReduceMean(g, axes)  y = Add(f, h)"""
+
+
+def stuck():
+    return parse("float[1, 4, 5, 6] x", STUCK, opset=20, axes=[2, 3], grid=CONSTANTS["grid"])
+
+
+def test_an_operator_without_an_older_form_is_saved_with_the_rest_in_its_spelling(tmp_path):
+    net = load(stuck())
+    net.save(tmp_path / "saved.onnx")
+
+    assert not net.find("Gelu")
+    onnx.checker.check_model(str(tmp_path / "saved.onnx"), full_check=True)
+    again = jedic.load(tmp_path / "saved.onnx")
+    assert_same(again.run(feed(net)), run_onnx(stuck(), feed(net)))
+
+
+@pytest.mark.parametrize(
+    ("target", "opsets"), [("xavier", {"gpu": 17, "cpu": 20}), ("orin", {"gpu": 20})]
+)
+def test_no_stage_is_newer_than_its_board_reads(tmp_path, target, opsets):
+    bundle = jedic.compile(load(stuck()), target=target, output=tmp_path / "b")
+
+    files = [bundle.path / stage.onnx for stage in bundle.manifest.stages]
+    assert set(zip(devices(bundle), map(opset_of, files))) == set(opsets.items())
+    assert ["needs opset 20" in move.reason for move in bundle.manifest.report.moves] == [True] * (
+        "cpu" in opsets
+    )
+    inputs = feed(bundle.manifest)
+    assert_same(run_bundle(bundle, inputs), run_onnx(stuck(), inputs))
+
+
+def test_strict_refuses_to_move_what_the_board_cannot_read(tmp_path):
+    with pytest.raises(jedic.InputError, match="ReduceMax needs opset 20"):
+        jedic.compile(load(stuck()), target="xavier", strict=True, output=tmp_path / "b")
