@@ -31,7 +31,7 @@ test: $(call needs,test)
 test-slow: $(call needs,test browser)
 	$(BIN)/python -m pytest -q -m slow
 
-test-network: $(call needs,test network)
+test-network: $(call needs,test network $(if $(filter x86_64,$(shell uname -m)),rtx))
 	$(BIN)/python -m pytest -q -m network
 
 test-ultralytics: $(call needs,test ultralytics)

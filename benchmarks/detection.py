@@ -111,8 +111,8 @@ def _for_yolov8(
 def _score(model: Any, bundle: jedic.Bundle, files: Sequence[Path], labels: Path) -> float:
     """Return the AP of an OpenVINO model between the bundle's pre- and post-processing."""
     manifest, config = bundle.manifest, {"INFERENCE_PRECISION_HINT": "f32"}
-    task, (entry,), (output,) = manifest.metadata["application"], manifest.inputs, manifest.outputs
-    app = open_application(task, [entry], [output], scoring=True)
+    (entry,), (output,) = manifest.inputs, manifest.outputs
+    app = open_application(manifest, scoring=True)
     run, scorer = import_openvino().compile_model(model, "CPU", config), open_scorer(labels, app)
     inputs = {entry.name: np.zeros(entry.shape, entry.dtype)}
     scorer.check(files)

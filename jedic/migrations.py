@@ -22,6 +22,8 @@ def application_options(name: str, stored: Mapping[str, Any]) -> dict[str, Any]:
     if name in _SWITCHES and _SWITCHES[name][0] in options:
         switch, option, values = _SWITCHES[name]
         options[option] = values[bool(options.pop(switch))]
+    if name == "segment":
+        options.setdefault("enlarge", "classes")
     return options
 
 

@@ -196,7 +196,12 @@ class Recipe:
         default=True,
     )
     app: str | None = _option("Pre- and post-processing: a name, or module:Class.")
-    app_options: Any = _option("An option of it.", dict, "KEY=VALUE")
+    preprocess: Any = _option(
+        "How pictures are scaled: imagenet, inception, clip, unit or bytes; or Hugging Face's "
+        "preprocessor_config.json or timm's config.json. compile finds those beside the model.",
+        metavar="NAME|FILE",
+    )
+    app_options: Any = _option("An option of the application.", dict, "KEY=VALUE")
     names: Any = _option("Class names: one on each line, or a data.yaml.", Path)
 
     def mapping(self, target: Target, *, int8: bool = False) -> Mapping:

@@ -15,7 +15,7 @@ from jedic.migrations import earlier_digest
 from jedic.options import Options
 from jedic.search.profiles import read_studies, write_studies
 from jedic.tuning import session
-from tests.apps.making import result, specs
+from tests.apps.making import manifest_of, result, specs
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "format1"
 APPLICATIONS = json.loads((FORMAT_1 / "applications.json").read_text())
@@ -41,9 +41,8 @@ def test_a_profile_is_read_whole_and_corrects_the_estimates(tmp_path):
 @pytest.mark.parametrize("name", APPLICATIONS)
 def test_stored_applications_give_the_results_that_they_gave(name):
     case = APPLICATIONS[name]
-    app = open_application(
-        case["settings"], specs({"input": (1, 3, 64, 64)}), specs(case["outputs"])
-    )
+    edges = specs({"input": (1, 3, 64, 64)}), specs(case["outputs"])
+    app = open_application(manifest_of({"application": case["settings"]}, *edges))
     outputs = {
         name: (np.arange(np.prod(shape)) * 0.6180339887 % 1).astype(np.float32).reshape(shape)
         for name, shape in case["outputs"].items()

@@ -23,6 +23,7 @@ from jedic.apps.io.sources import Source
 from jedic.apps.io.writer import Writer
 from jedic.apps.pixels import Image
 from jedic.apps.runner import run_bundle
+from jedic.apps.tasks.storing import task_of
 from jedic.apps.workers import worker_counts
 from jedic.arrays import Array
 from jedic.bundle.manifest import Manifest, TensorSpec
@@ -220,12 +221,13 @@ def _device_shares(spans: Iterable[Span], seconds: float) -> dict[str, float]:
 def inputs_or_made_up(
     inputs: Sequence[StrPath], manifest: Manifest, app: str | None
 ) -> Iterator[Sequence[StrPath]]:
-    """Yield the inputs. Without any, yield JPEG files, or arrays if there is no application."""
+    """Yield the inputs. Without any, yield JPEG files, or arrays if the bundle takes none."""
     if inputs:
         yield inputs
         return
     random = np.random.default_rng(0)
-    name = app or manifest.application_name
+    task = task_of(manifest)
+    name = app or (task.name if task.is_settled else "tensors")
     with tempfile.TemporaryDirectory(prefix="jedic-") as folder:
         if name != "tensors":
             for number in range(_PICTURES):

@@ -14,7 +14,6 @@ from jedic.apps.predictor import Predictor
 from jedic.apps.results import Detections
 from jedic.apps.results.followed import Followed
 from jedic.apps.tasks.application import Application
-from jedic.apps.tasks.detector import Detector
 from jedic.errors import InputError, listed, suggest
 from jedic.runtime.frames import Region
 from jedic.runtime.futures import Later
@@ -45,7 +44,7 @@ class Cascade:
 
 def classes_to_follow(app: Application, given: str | Iterable[str | int] | None) -> set[int] | None:
     """Return the numbers of the classes that are named or numbered, or None for all."""
-    if not isinstance(app, Detector):
+    if app.kind != "detection":
         raise InputError("--then needs boxes, and the first model is no detector.", "Leave it out.")
     if given is None:
         return None

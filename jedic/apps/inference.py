@@ -12,7 +12,7 @@ from jedic.apps.images import read_image
 from jedic.apps.pixels import Image
 from jedic.apps.results import Detections
 from jedic.apps.tasks.application import Application, BatchOutputs
-from jedic.apps.tasks.detector import Detector
+from jedic.apps.tasks.detector import as_detector
 from jedic.apps.tasks.kernel_check import trusted_kernel
 from jedic.apps.tiles import merge, tiles_of
 from jedic.apps.workers import worker_counts
@@ -128,8 +128,9 @@ class _Pictures:
 
 
 def _merged(app: Application, job: PictureJob, whole: Detections, tiles: list[Any]) -> Any:
-    assert isinstance(app, Detector) and job.image is not None
+    detector = as_detector(app)
+    assert detector is not None and job.image is not None
     jobs, found = zip(*tiles)
     job.has_lost_candidates |= any(tile.has_lost_candidates for tile in jobs)
     views = [Region(job.image.width, job.image.height), *job.tiles]
-    return job.finish(job, merge(app, views, [whole, *found]))
+    return job.finish(job, merge(detector, views, [whole, *found]))

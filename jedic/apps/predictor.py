@@ -11,7 +11,8 @@ from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
 
 from jedic.apps.inference import Inference, PictureJob
 from jedic.apps.pixels import Image
-from jedic.apps.tasks.registry import open_application
+from jedic.apps.tasks.registry import Request, open_application
+from jedic.apps.tasks.sources import Preprocess
 from jedic.apps.tiles import tile_size
 from jedic.bundle.reader import Bundle
 from jedic.errors import InputError
@@ -28,7 +29,8 @@ class Predictor:
 
     A picture is bytes as OpenCV gives them, on the host or the GPU, an `Image`, or a file's path.
     A batch leaves when it is full, or `max_wait` seconds after its first picture came. `app`,
-    `options`, `names` and `tile` are those of `run_bundle`; any other keyword is the `Pipeline`'s.
+    `preprocess`, `options`, `names` and `tile` are those of `run_bundle`; any other keyword is the
+    `Pipeline`'s.
     """
 
     def __init__(
@@ -36,6 +38,7 @@ class Predictor:
         bundle: StrPath,
         *,
         app: str | None = None,
+        preprocess: Preprocess = None,
         options: Mapping[str, Any] | None = None,
         names: StrPath | Sequence[str] | None = None,
         max_wait: float = 0.005,
@@ -47,13 +50,13 @@ class Predictor:
             raise InputError("a lone picture would wait for ever.", "Give max_wait in seconds.")
         self.bundle = Bundle(bundle)
         manifest = self.bundle.manifest
-        settings, edges = manifest.metadata.get("application"), (manifest.inputs, manifest.outputs)
-        application = open_application(settings, *edges, app=app, options=options, names=names)
+        application = open_application(manifest, Request(app, preprocess, options, names))
         if not application.takes_images:
             raise InputError(
                 f"{self.bundle.path} has no application, so it takes arrays and not pictures.",
-                "Compile it with --app, or run it with jedic.Pipeline.",
+                "Compile it with --app or --preprocess, or run it with jedic.Pipeline.",
             )
+        application.task.require_settled()
         self.names = application.names
         size = tile_size(application, tile)
         with self.bundle.held():

@@ -30,7 +30,8 @@ from jedic.apps.predictor import Predictor
 from jedic.apps.results import Detections
 from jedic.apps.statistics import Statistics
 from jedic.apps.tasks.application import Application
-from jedic.apps.tasks.registry import open_application
+from jedic.apps.tasks.registry import Request, open_application
+from jedic.apps.tasks.sources import Preprocess
 from jedic.apps.tiles import tile_size
 from jedic.bundle.reader import Bundle, files_of
 from jedic.errors import InputError
@@ -63,6 +64,7 @@ def run_bundle(
     draw: StrPath | None = None,
     annotations: StrPath | None = None,
     app: str | None = None,
+    preprocess: Preprocess = None,
     options: Mapping[str, Any] | None = None,
     names: StrPath | Sequence[str] | None = None,
     plugins: Sequence[StrPath] = (),
@@ -92,15 +94,10 @@ def run_bundle(
     opened_bundle = bundle.bundle if isinstance(bundle, Pipeline) else Bundle(bundle)
     manifest = opened_bundle.manifest
     source = inputs if isinstance(inputs, Source) else Source(inputs)
-    application = open_application(
-        manifest.metadata.get("application"),
-        manifest.inputs,
-        manifest.outputs,
-        app="tensors" if source.holds_tensors and not app else app,
-        options=options,
-        names=names,
-        scoring=annotations is not None,
+    request = Request(
+        "tensors" if source.holds_tensors and not app else app, preprocess, options, names
     )
+    application = open_application(manifest, request, scoring=annotations is not None)
     _check_source(application, source)
     size, bundles, followed = tile_size(application, tile), [opened_bundle], None
     if then is not None:
@@ -300,5 +297,7 @@ def _check_source(app: Application, source: Source) -> None:
         raise InputError(
             "this bundle has no application, so it takes .npy or .npz files, not images.",
             app.model.describe(),
-            "To run it on images, name an application with --app; see: jedic run --help",
+            "To run it on images, name an application with --app, or give --preprocess to have its "
+            "outputs as they are; see: jedic run --help",
         )
+    app.task.require_settled()

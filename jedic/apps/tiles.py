@@ -32,7 +32,7 @@ def tile_size(app: Application, given: bool | str | Sequence[int] | None) -> tup
     """Return the width and height that `tile` asks for. By default, those of the model's input."""
     if given is None or given is False:
         return None
-    if not isinstance(app, Detector):
+    if app.kind != "detection":
         raise InputError("--tile needs boxes to merge, and this is no detector.", "Leave it out.")
     if given is True:
         return app.layout.width, app.layout.height

@@ -20,6 +20,7 @@ from jedic.mapping import Assignment, StageOptions
 
 FORMAT = 1
 RECIPE = "recipe.yaml"
+TASK = "application"  # its key in the metadata, which `apps.tasks.storing` reads and writes
 
 Device = Literal["gpu", "cpu", "dla0", "dla1"]
 ElementType = Literal[
@@ -139,7 +140,7 @@ class Manifest(msgspec.Struct, kw_only=True):
 
     @property
     def application_name(self) -> str:
-        return str((self.metadata.get("application") or {}).get("name", "tensors"))
+        return str((self.metadata.get(TASK) or {}).get("name", "tensors"))
 
     @property
     def picture_input(self) -> TensorSpec:

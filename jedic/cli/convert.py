@@ -9,7 +9,7 @@ from jedic.cli import options, output
 
 @options.taking(
     "weights", "input_shape", "batch", "classes", "embed", "frame_size", "top_k", "app",
-    "app_options", "names",
+    "preprocess", "app_options", "names",
 )  # fmt: skip
 def command(
     model: options.Model,

@@ -33,6 +33,7 @@ def annotation(keyword: str) -> Any:
 
 PluginOption = annotation("plugins")
 BackendOption = annotation("backend")
+PreprocessOption = annotation("preprocess")
 
 
 def taking(*keywords: str) -> Callable[[Command], Command]:

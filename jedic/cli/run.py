@@ -9,14 +9,14 @@ from typer import Argument, Option
 from typing_extensions import Annotated
 
 from jedic.cli import output
-from jedic.cli.options import BackendOption, PluginOption
+from jedic.cli.options import BackendOption, PluginOption, PreprocessOption
 from jedic.errors import InputError
 from jedic.options import flag_of
 
 _APPS = (
-    "yolo, yolo-heads, yolov5, yolov8, yolox, end2end, deepstream-yolo, darknet-onnx, detr, "
-    "rtdetr, rfdetr, table, centernet, classify, segment, depth, enhance, features, tensors, or "
-    "your own as module:Class"
+    "yolo, yolo-heads, yolov5, yolov8, yolox, end2end, deepstream-yolo, darknet-onnx, mmdeploy, "
+    "paddle, detr, rtdetr, rfdetr, table, centernet, classify, segment, depth, enhance, features, "
+    "tensors, or your own as module:Class"
 )
 _JEDI_OPTIONS = {"config", "results", "power_log", "time_file"}
 
@@ -50,6 +50,7 @@ def command(
         Option(help="Score against COCO JSON, data.yaml, a folder of labels, or a list."),
     ] = None,
     app: Annotated[Optional[str], Option(help=f"In place of the bundle's own: {_APPS}.")] = None,
+    preprocess: PreprocessOption = None,
     app_option: Annotated[
         Optional[List[str]], Option(metavar="KEY=VALUE", help="Set an option of the application.")
     ] = None,
@@ -135,6 +136,7 @@ def command(
                 draw=draw,
                 annotations=annotations,
                 app=app,
+                preprocess=preprocess,
                 options={**parse_options(app_option or []), **options},
                 names=names,
                 plugins=plugin or [],

@@ -23,7 +23,7 @@ from jedic.passes.int8.cache import RangeTable
 from jedic.passes.int8.calibration_data import CalibrationData
 from jedic.passes.int8.quantizer import Fallback, Quantizer
 from jedic.passes.int8.samples import Workbench
-from jedic.passes.outline import Outline, outline, sample_frame
+from jedic.passes.outline import Outline, outline, request_in, sample_frame
 from jedic.passes.partition.placement import place_new_nodes
 from jedic.passes.partition.stages import StageGraph
 from jedic.targets import Target
@@ -125,8 +125,8 @@ class Compilation:
     @cached_property
     def outline(self) -> Outline:
         recipe = self.recipe
-        with self.options.locating("app", "app_options", "names"):
-            model = outline(self.graph, recipe.batch, recipe.app, recipe.app_options, recipe.names)
+        with self.options.locating("app", "preprocess", "app_options", "names"):
+            model = outline(self.graph, recipe.batch, request_in(recipe))
         if recipe.embed:  # now, and not after minutes of calibration
             check_embeddable(model, recipe)
         return model

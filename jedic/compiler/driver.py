@@ -86,7 +86,7 @@ def convert(model: StrPath | Graph, output: StrPath, **options: Any) -> Graph:
     refuse_foreign_model(Path(output))
     graph = source_graph(model, settings)
     simplify(graph)
-    of_task = {key: getattr(settings, key) for key in ("app", "app_options", "names")}
+    of_task = {key: getattr(settings, key) for key in ("app", "preprocess", "app_options", "names")}
     if settings.embed:
         embed(graph, frame_size=settings.frame_size, top_k=settings.top_k, **of_task)
     elif any(of_task.values()):

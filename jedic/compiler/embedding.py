@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from functools import partial
 
-import msgspec
+from msgspec.structs import replace
 
 from jedic.apps import Application
-from jedic.apps.tasks.registry import open_application
+from jedic.apps.tasks.registry import Request, open_application
 from jedic.arrays import partwise_error
 from jedic.bundle.manifest import Manifest
 from jedic.compiler.compilation import Compilation, Extent, Reference, Tensors, built_in
@@ -45,8 +45,8 @@ def _add_ends(c: Compilation) -> None:
 
     # The stages will be held to the bare network, with the NumPy code on either side of it.
     inputs, outputs = edges_of(c.graph)
-    embedded = open_application(c.graph.metadata["application"], inputs, outputs, app=c.recipe.app)
-    manifest = msgspec.structs.replace(outline, inputs=inputs, outputs=outputs)
+    manifest = replace(outline, inputs=inputs, outputs=outputs, metadata=c.graph.metadata)
+    embedded = open_application(manifest, Request(c.recipe.app))
     sample, entry = sample_frame(c.graph, manifest, embedded), network.inputs[0].name
     pixels = network_input(app, c.recipe.frame_size, sample[entry])
     if (levels := head_error(app, c.recipe.frame_size, sample[entry], pixels)) > _GREY_LEVELS:
@@ -68,7 +68,7 @@ def _compare_ends(
 ) -> None:
     (outline, app), limits = c.outline, exactness(c.baseline.network.nodes)
     last = manifest.batch - 1, manifest.batch
-    if embedded.model.embedding is not None and embedded.model.embedding.has_tail:
+    if embedded.task.embedding is not None and embedded.task.embedding.has_tail:
         error = tail_error(
             app, rows(outline, expected, *last), embedded, rows(manifest, found, *last)
         )

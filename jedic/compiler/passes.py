@@ -7,7 +7,8 @@ from functools import partial
 
 import msgspec
 
-from jedic.apps.tasks.registry import open_application
+from jedic.apps.tasks.registry import Request, open_application
+from jedic.apps.tasks.storing import read_task, with_task
 from jedic.board.cpu import is_x86
 from jedic.bundle.report import LayerReport
 from jedic.compiler.compilation import Compilation, Extent, Pass, built_in
@@ -50,8 +51,7 @@ def describe(c: Compilation) -> None:
     crossing = {tensor.name for stage in stages for tensor in stage.graph.inputs}
     edges = [t.name for t in (*inputs, *outputs)]
     edges += [t.name for t in c.graph.outputs if t.name not in crossing]
-    metadata = c.outline.manifest.metadata
-    task = (c.graph.metadata if c.is_embedded else metadata)["application"]
+    task = read_task(c.graph.metadata) if c.is_embedded else c.outline.task
     c.manifest = manifest = msgspec.structs.replace(
         c.outline.manifest,
         target=str(c.target),
@@ -63,7 +63,7 @@ def describe(c: Compilation) -> None:
         resized=[*map(tensor_spec, resized)],
         stages=describe_stages(stages, [x.layer for x in c.mapping.cuts if x.layer is not None]),
         boundaries=boundary_types(stages, edges, all_have_ranges=c.table is None),
-        metadata={**metadata, "application": task},
+        metadata=with_task(c.outline.manifest.metadata, task),
         report=report,
         profile=baseline.costs.stored(),
     )
@@ -81,7 +81,7 @@ def describe(c: Compilation) -> None:
     if any(stage.on_dla for stage in c.assignments):
         alone = on_the_gpu(baseline.with_ends(c.outline, recipe), precision, baseline.costs)
         report.estimated_gpu_only_fps = alone.throughput.fps(manifest.batch)
-    record_host(open_application(task, inputs, outputs, app=recipe.app), manifest, c.target)
+    record_host(open_application(manifest, Request(recipe.app)), manifest, c.target)
     record_choice(c, precision)
     if (latency := report.estimated_latency_ms or 0) > c.options.latency_limit:
         report.warnings.append(

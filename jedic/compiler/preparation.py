@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Dict, Sequence
 
 from jedic import passes
-from jedic.apps.tasks.registry import BUILT_IN
+from jedic.apps.tasks.storing import with_task
 from jedic.bundle.report import Move
 from jedic.compiler.compilation import Compilation, Extent, built_in
 from jedic.compiler.verification import allow_approximations
@@ -95,7 +95,7 @@ def guard_fp16(c: Compilation) -> None:
         return
     real = (c.calibration.samples or c.calibration.validation) if c.calibration else []
     affordable = int(_OVERFLOW_MACS // (sum(map(macs, c.graph.nodes)) or 1))
-    real = real[: max(min(affordable, _OVERFLOW_FRAMES), 1)]
+    real, task = real[: max(min(affordable, _OVERFLOW_FRAMES), 1)], c.outline.task
 
     def analyse() -> dict[str, float]:
         frames = (
@@ -103,17 +103,15 @@ def guard_fp16(c: Compilation) -> None:
             if c.calibration and real
             else [c.sample]
         )
-        # Nothing says whether a model without an application takes pictures up to 1 or to 255.
-        if not c.outline.app.takes_images and all(frame.is_image for frame in real):
+        # Nothing may say whether the model takes pictures up to 1 or to 255.
+        if not real and not (task.preprocessing and task.is_settled):
             frames += with_pixel_values(frames[0])
         return largest_values(c.graph, frames, c.bench.libraries)
 
     largest = {}
     if real or c.options.verify:
-        task = c.outline.manifest.metadata["application"]
-        key = "largest values", content_digest(c.graph), identities(real), task
-        keep = c.outline.manifest.application_name in BUILT_IN
-        largest = c.bench.cache.remember(key, Dict[str, float], analyse, keep=keep)
+        key = "largest values", content_digest(c.graph), identities(real), with_task({}, task)
+        largest = c.bench.cache.remember(key, Dict[str, float], analyse, keep=task.is_built_in)
     c.report.lifts += keep_in_fp32(c.graph, nodes, largest)
 
 

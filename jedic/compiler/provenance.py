@@ -8,9 +8,11 @@ from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
+import msgspec
+
 from jedic import __version__
 from jedic.apps.tasks.names import read_names
-from jedic.apps.tasks.registry import BUILT_IN
+from jedic.apps.tasks.sources import FROM_A_FILE, is_file
 from jedic.bundle.report import Provenance
 from jedic.compiler.compilation import Compilation
 from jedic.compiler.recipe_files import plain_values
@@ -19,8 +21,10 @@ from jedic.ir import Graph
 from jedic.ir.digests import content_digest
 from jedic.models import model_files
 from jedic.options import Recipe, keywords_of
+from jedic.passes.outline import request_in
 
 _LIBRARIES = ("numpy", "onnx", "onnxruntime", "cv2")
+_OF_A_FILE = "activation", "sigmoid"  # the one option of a decoder that a configuration can give
 
 
 def model_sha256(model: StrPath | Graph, weights: StrPath | None, graph: Graph) -> str:
@@ -53,16 +57,21 @@ def settled_recipe(c: Compilation, model: StrPath | Graph) -> Recipe:
     shapes = {tensor.name: tensor.static_shape or () for tensor in manifest.inputs}
     is_batched = all(x[1:] and all(x) and x[0] == manifest.batch for x in shapes.values())
     named = shapes if len(shapes) > 1 else next(iter(shapes.values()), None)
-    name, task = manifest.application_name, manifest.metadata["application"]
-    given = {key.strip().lower().replace("-", "_") for key in recipe.app_options or ()}
-    asked = [key for key in (task["options"] if task else ()) if key.lower() in given]
+    task, request = c.outline.task, request_in(recipe)
+    asked = {key: value for key, value in task.options.items() if key.lower() in request.keys}
+    preprocess, names = recipe.preprocess, recipe.names
+    if is_file(preprocess) or (not preprocess and task.basis.startswith(FROM_A_FILE)):
+        names = list(task.names) if preprocess and not names and task.names else names
+        preprocess = msgspec.to_builtins(task.preprocessing)
+        asked.update({key: x for key, x in task.options.items() if (key, x) == _OF_A_FILE})
     return replace(
         recipe,
         **keywords_of(c.mapping),
         target=str(c.target),
         batch=manifest.batch if is_batched else recipe.batch,
         input_shape=named if is_batched and isinstance(model, Graph) else recipe.input_shape,
-        app=recipe.app or (name if name in BUILT_IN else None),
-        app_options={key: task["options"][key] for key in asked} or None,
-        names=None if recipe.names is None else read_names(recipe.names),
+        app=recipe.app or (task.name if task.is_built_in else None),
+        preprocess=preprocess,
+        app_options=msgspec.to_builtins(asked) or None,
+        names=None if names is None else read_names(names),
     )

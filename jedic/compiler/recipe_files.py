@@ -13,6 +13,8 @@ from typing import Any, Dict, List, Mapping, Optional, Union
 import msgspec
 import yaml
 
+from jedic.apps.tasks.preprocessing import LEVELS
+from jedic.apps.tasks.sources import is_file
 from jedic.errors import InputError, listed, suggest
 from jedic.files import StrPath
 from jedic.ir import Graph
@@ -34,6 +36,7 @@ _FORMS: dict[str, tuple[Any, str]] = {  # of the keys that take more than a word
         (Union[str, List[str], None], "its flag takes it, or as a list of those: [A, B]"),
     ),
     "app_options": (Optional[Dict[str, Any]], "{KEY: VALUE}"),
+    "preprocess": (Union[str, Dict[str, Any], None], "a name, a file, or {KEY: VALUE}"),
 }
 _DEEPEST = 3  # an application's option may be a list of lists
 
@@ -75,6 +78,10 @@ def _still_holding(stored: dict[str, Any], given: Mapping[str, Any]) -> dict[str
         stale.update(["frame_size", "top_k"])
     if flags.app and flags.app.rpartition(":")[2] != stored.get("app", "").rpartition(":")[2]:
         stale.add("app_options")
+    if "preprocess" in given and "app_options" in kept:
+        kept["app_options"] = {k: x for k, x in kept["app_options"].items() if k not in LEVELS}
+    if "input_shape" in given and isinstance(kept.get("preprocess"), dict):
+        stale.add("preprocess")  # whose crop is for the other size
     if any(shape[0] != 1 for shape in parse_shapes(flags.input_shape).values()):
         stale.add("batch")
     if "batch" in given and "input_shape" in kept:  # of whose first size only 1 gives way
@@ -117,6 +124,8 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, int]]:
             raise InputError(f"{path}, line {line}: {error.message}", *error.hints) from None
     if isinstance(values.get("names"), str):
         values["names"] = path.parent / values["names"]
+    if is_file(values.get("preprocess")):
+        values["preprocess"] = path.parent / values["preprocess"]
     return values, lines
 
 
@@ -172,7 +181,8 @@ def _stored(name: str, value: Any) -> Any:
         return "{}x{}".format(*value)
     if name == "plugins":
         return [*map(_file_name, value)]
-    if isinstance(value, (str, os.PathLike)) and (FLAGS[name].kind is Path or name in _OF_CODE):
+    is_path = FLAGS[name].kind is Path or name in (*_OF_CODE, "preprocess")
+    if isinstance(value, (str, os.PathLike)) and is_path:
         return _file_name(value)
     if name in ("calibration", "validation"):
         return f"<{type(value).__name__}>"

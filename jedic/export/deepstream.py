@@ -13,13 +13,13 @@ import shutil
 from pathlib import Path
 from typing import Any, Sequence
 
-import msgspec
+from msgspec.structs import replace
 
 from jedic import autobuild
-from jedic.apps import Application, Detector
-from jedic.apps.tasks.classify import Classify
-from jedic.apps.tasks.registry import BUILT_IN, open_application
-from jedic.apps.tasks.table import TableDetector
+from jedic.apps import Application
+from jedic.apps.tasks.detector import as_detector
+from jedic.apps.tasks.registry import open_application
+from jedic.apps.tasks.storing import task_of, with_task
 from jedic.bundle.draft import Draft
 from jedic.bundle.manifest import Manifest, Stage, TensorSpec
 from jedic.bundle.reader import Bundle, open_whole
@@ -83,27 +83,28 @@ def export_deepstream(
 
 def _leave_out_resizing(manifest: Manifest) -> None:
     """DeepStream scales frames of any size itself, so it enters after what --frame-size adds."""
-    if manifest.resized:
-        task = manifest.metadata["application"]
-        task["embedding"].update(frame_size=None, resized=None)
+    if manifest.resized and (task := task_of(manifest)).embedding:
+        embedding = replace(task.embedding, frame_size=None, resized=None)
+        manifest.metadata = with_task(manifest.metadata, replace(task, embedding=embedding))
         del manifest.stages[: manifest.first_reader(manifest.picture_input)]
         manifest.inputs, manifest.resized = manifest.entries(resized=True), []
 
 
 def _application(bundle: Bundle) -> Application:
-    manifest, name = bundle.manifest, bundle.manifest.application_name
-    if not issubclass(BUILT_IN.get(name, object), (Detector, Classify)):
+    manifest, task = bundle.manifest, task_of(bundle.manifest)
+    app = open_application(manifest) if task.is_built_in else None
+    if app is None or app.kind not in ("classification", "detection"):
         raise InputError(
-            f"DeepStream's parsers read jedic's own detectors and classifiers, and not {name}.",
+            f"DeepStream's parsers read jedic's own detectors and classifiers, not {task.name}.",
             "For any other model, use: jedic export triton",
         )
-    app = open_application(manifest.metadata["application"], manifest.inputs, manifest.outputs)
+    task.require_settled()
     if len(manifest.inputs) > 1:
         raise InputError(
             f"DeepStream fills only the image, and there is also {manifest.inputs[1].name}.",
             "Export it without that input, and compile that.",
         )
-    if isinstance(app, TableDetector) and "angle" in app.parts:
+    if (detector := as_detector(app)) and "angle" in detector.extras:
         raise InputError("DeepStream's parser has no rotated boxes.", "Use: jedic export triton")
     if not (app.classes or app.names):
         raise InputError(
@@ -186,6 +187,6 @@ def _tail(app: Application, outputs: Sequence[TensorSpec]) -> Graph:
 
 def _stage(draft: Draft, graph: Graph, device: str) -> Stage:
     (stage,) = describe_stages([StageGraph(graph, Assignment((device,), precision="fp32"))])
-    stage = msgspec.structs.replace(stage, onnx=f"stages/{graph.name}.onnx")
+    stage = replace(stage, onnx=f"stages/{graph.name}.onnx")
     graph.save(draft.file(stage.onnx))
     return stage

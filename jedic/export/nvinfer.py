@@ -7,8 +7,8 @@ import re
 from pathlib import Path
 from typing import Iterator, Sequence
 
-from jedic.apps import Application, Detector
-from jedic.apps.tasks.table import TableDetector
+from jedic.apps import Application
+from jedic.apps.tasks.detector import as_detector
 from jedic.bundle.manifest import Manifest
 from jedic.errors import listed
 from jedic.export.pbtxt import Message, Word, to_text
@@ -55,7 +55,7 @@ def infer_config(
     if stage.precision != "fp32" and (pinned := _nameable(in_fp32)):
         keys["layer-device-precision"] = ";".join(f"{name}:fp32:gpu" for name in pinned)
     groups = {"property": keys}
-    if isinstance(app, Detector):
+    if app.kind == "detection":
         keys.update(
             {
                 "network-type": 0,
@@ -66,7 +66,7 @@ def infer_config(
             }
         )
         groups["class-attrs-all"] = {
-            "pre-cluster-threshold": app.threshold,
+            "pre-cluster-threshold": app.options["threshold"],
             "nms-iou-threshold": _overlap(app),
             "topk": app.options["max_detections"],
         }
@@ -96,13 +96,13 @@ def server_config(app: Application, manifest: Manifest, ensemble: str, repositor
         },
         "postprocess": {"labelfile_path": LABELS},
     }
-    if isinstance(app, Detector):
+    if app.kind == "detection":
         nms = {
-            "confidence_threshold": app.threshold,
+            "confidence_threshold": app.options["threshold"],
             "iou_threshold": _overlap(app),
             "topk": app.options["max_detections"],
         }
-        simple = {"threshold": app.threshold}
+        simple = {"threshold": app.options["threshold"]}
         config["postprocess"]["detection"] = {
             "num_detected_classes": _classes(app),
             "custom_parse_bbox_func": _PARSER,
@@ -121,7 +121,7 @@ def labels(app: Application) -> str:
     plain = [re.sub(r"[;\r\n]", ",", name) or str(index) for index, name in enumerate(names)]
     if changed := [repr(name) for name, new in zip(names, plain) if name != new]:
         _log.warning("a label cannot be empty or hold a semicolon, so %s changed.", listed(changed))
-    return ("\n" if isinstance(app, Detector) else ";").join(plain) + "\n"
+    return ("\n" if app.kind == "detection" else ";").join(plain) + "\n"
 
 
 def differences(app: Application, manifest: Manifest) -> Iterator[str]:
@@ -136,9 +136,9 @@ def differences(app: Application, manifest: Manifest) -> Iterator[str]:
         yield "DeepStream stretches a picture before its centre is cut out, where jedic does not."
     if options["interpolation"] not in ("linear", "nearest"):
         yield f"DeepStream resizes bilinearly, and not with {options['interpolation']}'s filter."
-    if isinstance(app, Detector) and app.nms_beta is not None:
+    if (detector := as_detector(app)) and detector.nms_beta is not None:
         yield "DeepStream suppresses by plain IoU, and this bundle by DIoU."
-    if isinstance(app, TableDetector) and (app.prototypes or "keypoints" in app.parts):
+    if detector and detector.extras:
         yield "DeepStream's parser reads only boxes, so masks and keypoints are left out."
     if len(manifest.stages) == 1 and len(devices := manifest.stages[0].devices) > 1:
         yield f"nvinfer runs one plan, so only {devices[0]} is used."
@@ -168,5 +168,5 @@ def _letterbox(app: Application) -> tuple[int, int]:
     return int(resize.startswith("letterbox")), int(resize == "letterbox")
 
 
-def _overlap(app: Detector) -> float:
+def _overlap(app: Application) -> float:
     return float(app.options.get("nms", 1))

@@ -13,6 +13,7 @@ import onnx_graphsurgeon as surgeon
 from onnx_graphsurgeon import Constant, Node, Tensor, Variable
 
 from jedic.arrays import Array
+from jedic.bundle.manifest import TASK
 from jedic.errors import InputError, listed, suggest
 from jedic.files import StrPath
 from jedic.ir import order, stored
@@ -39,8 +40,9 @@ from jedic.ir.shapes import ShapeInference
 from jedic.ir.wire import write_model
 
 OPSET = 17  # the newest that every JetPack from 5.1 parses
+CONFIGURATION = "configuration"  # in the metadata: what the files beside the model say
 # The metadata that says how to decode them.
-_ABOUT_OUTPUTS = ("application", "centernet", "class_names", "darknet")
+_ABOUT_OUTPUTS = (TASK, "centernet", "class_names", "darknet")
 
 
 class Origin(NamedTuple):
@@ -348,6 +350,8 @@ class Graph:
             writer, unused = tensor.inputs[0], tensor.copy()
             unused.name = part._taken_names().fresh(tensor.name)
             writer.outputs = [unused if t is tensor else t for t in writer.outputs]
+        if starts[0] is not self.inputs[0]:
+            part.metadata.pop(CONFIGURATION, None)
         if [t.name for t in ends] != [t.name for t in self.outputs]:
             for key in _ABOUT_OUTPUTS:
                 part.metadata.pop(key, None)
@@ -397,7 +401,8 @@ class Graph:
         gs.outputs = [t for t in joined.outputs if t.name not in inner] + list(added.outputs)
         domains = {**second.opsets, **self.opsets}
         gs.import_domains = [onnx.helper.make_opsetid(*item) for item in domains.items()]
-        joined.metadata.update(copy.deepcopy(second.metadata))
+        later = {key: value for key, value in second.metadata.items() if key != CONFIGURATION}
+        joined.metadata.update(copy.deepcopy(later))
         joined.properties.update(second.properties)  # its outputs are the ones that they describe
         joined.refresh()
         return joined

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from jedic.apps.tasks.preprocessing import IMAGENET
-from jedic.apps.tasks.registry import BUILT_IN
+from jedic.apps.tasks.families import FAMILIES
+from jedic.apps.tasks.preprocessing import IMAGENET, UNIT
 from jedic.jedi.syntax import Group
 
 THRESHOLD = 0.01  # JEDI's, which is fixed there
@@ -18,12 +18,11 @@ _APPLICATIONS = {
     "YoloEnd2EndOnnxApplication": "end2end",
     "DETROnnxApplication": "detr",
     "ImageClsOnnxApplication": "classify",
-    **{name: name for name in BUILT_IN if name != "tensors"},
+    **{name: name for name in FAMILIES if name != "tensors"},
 }
-_UNIT = {"mean": 0, "std": 1}
 _CLASSIFIER_MODES: dict[str, dict[str, Any]] = {
-    "resize": {"resize": "stretch", **_UNIT},
-    "letterbox": {"resize": "letterbox", "pad": 127, **_UNIT},
+    "resize": {"resize": "stretch", **UNIT},
+    "letterbox": {"resize": "letterbox", "pad": 127, **UNIT},
     "resize_norm": {"resize": "stretch", **IMAGENET},
     "resize_crop_norm": {"resize": "stretch-crop", **IMAGENET},
     "resize_crop": {"resize": "crop", "scale": 1, "mean": 127, "std": 128},

@@ -9,6 +9,7 @@ from typing import Iterable, Sequence
 
 from jedic.apps import Writer
 from jedic.apps.instances import Instance, Outcome, run_instances
+from jedic.apps.tasks.storing import task_of
 from jedic.bundle.reader import Bundle
 from jedic.errors import InputError
 from jedic.files import StrPath, refuse_folder, write_bytes
@@ -56,7 +57,7 @@ def run_config(
 
 
 def _instance(settings: Settings, bundle: Bundle, source: Stretch, writer: Writer) -> Instance:
-    stored = bundle.manifest.metadata["application"]["options"]
+    stored = task_of(bundle.manifest).options
     threshold = {"threshold": stored["threshold"]} if "threshold" in stored else {}
     return Instance(
         bundle,

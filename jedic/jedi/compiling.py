@@ -7,9 +7,8 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, Sequence
 
-from jedic.apps import Detector
+from jedic.apps.tasks.families import FAMILIES
 from jedic.apps.tasks.names import read_names
-from jedic.apps.tasks.registry import BUILT_IN
 from jedic.autobuild import ensure_built
 from jedic.bundle.reader import Bundle
 from jedic.compiler.driver import compile
@@ -110,7 +109,7 @@ def _streams(stage: Assignment, loadables: int) -> int:
 
 
 def _detection_options(sources: Sources, graph: Graph) -> dict[str, Any]:
-    if not issubclass(BUILT_IN[sources.settings.app], Detector):
+    if FAMILIES[sources.settings.app].application.kind != "detection":
         return {}
     heads = graph.metadata.get("darknet", {}).get("heads")
     if sources.settings.app != "yolo" or not heads:

@@ -113,7 +113,7 @@ def open_parts(
     paths = [path, *(path.with_name(f"{path.stem}.{team[0]}{path.suffix}") for team in teams[1:])]
     for (first, *later), place in zip(teams, paths):
         manifest = bundles[first].manifest
-        app = open_application(manifest.metadata["application"], manifest.inputs, manifest.outputs)
+        app = open_application(manifest)
         file = open_results(place, app, seeded=manifest.seeded)
         opened.callback(file.close)
         parts[first] = _Part(file)

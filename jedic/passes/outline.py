@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import lru_cache, partial
-from typing import Any, Mapping, NamedTuple, Sequence
+from typing import NamedTuple, Optional
 
 import msgspec
 import numpy as np
@@ -11,46 +11,47 @@ import onnx_graphsurgeon as gs
 from msgspec.structs import replace
 
 from jedic.apps import Application, Image
+from jedic.apps.tasks.configuration import Configuration
 from jedic.apps.tasks.embedding import Embedding
-from jedic.apps.tasks.registry import configure, open_application, read_task
+from jedic.apps.tasks.evidence import Signature
+from jedic.apps.tasks.names import exported_names
+from jedic.apps.tasks.registry import UNASKED, Request, choose_task, open_application
+from jedic.apps.tasks.storing import embedding_in, task_of, with_task
+from jedic.apps.tasks.task import Task
 from jedic.arrays import Array
 from jedic.bundle.manifest import Manifest, TensorSpec
 from jedic.errors import InputError, JedicError
-from jedic.files import StrPath
 from jedic.ir import Graph
 from jedic.ir.evaluate import open_session
+from jedic.ir.graph import CONFIGURATION
+from jedic.ir.nodes import is_static
 from jedic.ir.samples import sample_inputs
 from jedic.models.input_shapes import BATCH_AXES
+from jedic.options import Recipe
 from jedic.passes.batch_axes import with_batch_axes
-from jedic.passes.traits import read_traits
+from jedic.passes.traits import read_evidence
 from jedic.runtime.batches import rows
+from jedic.runtime.frames import ImageShape
 
 
 class Outline(NamedTuple):
     manifest: Manifest  # without a target or stages
-    app: Application
+    app: Application  # set up for scoring
+
+    @property
+    def task(self) -> Task:
+        """As it is stored."""
+        return task_of(self.manifest)
 
 
-def outline(
-    graph: Graph,
-    batch: int | None = None,
-    app: str | None = None,
-    app_options: Mapping[str, Any] | None = None,
-    names: StrPath | Sequence[str] | None = None,
-) -> Outline:
+def request_in(recipe: Recipe) -> Request:
+    return Request(recipe.app, recipe.preprocess, recipe.app_options, recipe.names)
+
+
+def outline(graph: Graph, batch: int | None = None, request: Request = UNASKED) -> Outline:
+    _put_the_picture_first(graph)
     (inputs, outputs), batch = edges_of(graph), batch_size(graph, batch)
     outputs = with_batch_axes(graph, inputs, outputs, batch)
-    task = configure(
-        inputs,
-        outputs,
-        graph.metadata,
-        graph.properties,
-        app=app,
-        names=names,
-        options=app_options,
-        traits=read_traits(graph),
-        probe=lru_cache(partial(_probe, graph)),
-    )
     manifest = Manifest(
         model=graph.name,
         target="",
@@ -58,9 +59,29 @@ def outline(
         inputs=inputs,
         outputs=outputs,
         stages=[],
-        metadata={**graph.metadata, "application": task},
+        metadata={key: value for key, value in graph.metadata.items() if key != CONFIGURATION},
     )
-    return Outline(manifest, open_application(task, inputs, outputs, app=app, scoring=True))
+    if embedding_of(graph) is not None:  # by convert --embed
+        task = open_application(manifest, request).task
+    else:
+        found = msgspec.convert(graph.metadata.get(CONFIGURATION), Optional[Configuration])
+        probe = lru_cache(partial(_probe, graph))
+        names = graph.metadata.get("class_names") or exported_names(
+            graph.properties.get("names", "")
+        )
+        task = choose_task(
+            Signature(inputs, outputs, read_evidence(graph), found, probe), names, request
+        )
+    manifest.metadata = with_task(manifest.metadata, task)
+    app = open_application(manifest, Request(request.app), scoring=True)
+    return Outline(manifest, app)
+
+
+def _put_the_picture_first(graph: Graph) -> None:
+    """Paddle lists its inputs by name, so that the picture's size may come before the picture."""
+    pictures = [t for t in graph.inputs if is_static(t) and ImageShape.of(tuple(t.shape))]
+    if len(pictures) == 1 and graph.inputs[0].name in ("im_shape", "scale_factor"):
+        graph.gs.inputs = sorted(graph.inputs, key=lambda tensor: tensor is not pictures[0])
 
 
 def _probe(graph: Graph) -> dict[str, Array]:
@@ -81,8 +102,7 @@ def edges_of(graph: Graph) -> tuple[list[TensorSpec], list[TensorSpec]]:
 
 
 def embedding_of(graph: Graph) -> Embedding | None:
-    task = graph.metadata.get("application")
-    return read_task(task).embedding if task else None
+    return embedding_in(graph.metadata)
 
 
 def tensor_spec(tensor: gs.Tensor) -> TensorSpec:

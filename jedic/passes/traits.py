@@ -1,4 +1,4 @@
-"""What the two ends of a graph show of its meaning: a scaled input, and outputs that are scores."""
+"""What the two ends of a graph show of its meaning: a scaled input, and what the outputs hold."""
 
 from __future__ import annotations
 
@@ -6,24 +6,32 @@ from typing import Any
 
 import numpy as np
 import onnx_graphsurgeon as gs
+from msgspec.structs import replace
 
+from jedic.apps.tasks.evidence import INDEX, Evidence
 from jedic.arrays import Array
-from jedic.ir import Graph
-from jedic.ir.nodes import constant, elements, is_op, is_static, producer
+from jedic.ir import Graph, order
+from jedic.ir.layers import ELEMENTWISE
+from jedic.ir.nodes import constant, elements, is_float, is_op, producer, reads
+from jedic.passes.int8.scheme import is_learned
 
 _ROUNDING = ("Identity", "Cast", "QuantizeLinear", "DequantizeLinear")
 _MOVES = (*_ROUNDING, "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Gather")
-_KEEP_RANGE = (*_MOVES, "Split", "Resize", "Upsample")
+_KEEP_RANGE = (*_MOVES, "Compress", "GatherElements", "GatherND", "Split", "Resize", "Upsample")
+_KEEP_AXES = (*_KEEP_RANGE, *ELEMENTWISE, "AveragePool", "Concat", "MaxPool", "Pad")
 
 
-def read_traits(graph: Graph) -> dict[str, Any]:
-    """Return those of a signature's facts that lie in the graph; see `apps.tasks.evidence`."""
-    traits = {
-        "rescales": graph.inputs and _input_range(graph),
-        "ends_in": {t.name: ending for t in graph.outputs if (ending := _activation(t))},
-        "sigmoids": graph.outputs and _sigmoid_columns(graph.outputs[0]),
-    }
-    return {key: value for key, value in traits.items() if value}
+def read_evidence(graph: Graph) -> Evidence:
+    outputs, told = graph.outputs, Evidence.of_metadata(graph.metadata, graph.properties)
+    return replace(
+        told,
+        rescales=(_input_range(graph) or 0) if graph.inputs else 0,
+        ends_in={t.name: ending for t in outputs if (ending := _ending(t))},
+        runs={t.name: runs for t in outputs if (runs := _runs(t))},
+        channel_axes={t.name: axis for t in outputs if (axis := _channel_axis(t))},
+        taps=[t.name for t in outputs if t.outputs],
+        weightless=[t.name for n, t in enumerate(outputs) if n and _is_weightless(graph, n)],
+    )
 
 
 def _input_range(graph: Graph) -> int | None:
@@ -60,30 +68,62 @@ def _apply(node: gs.Node, levels: Array) -> Array | None:
     return np.asarray(functions[node.op](*operands))
 
 
-def _activation(tensor: gs.Tensor) -> str | None:
-    """Return "Sigmoid" or "Softmax" if all of a tensor's values come from one."""
-    node = _source(tensor, _KEEP_RANGE)
-    if node is not None and is_op(node, "Concat"):
-        first = _activation(node.inputs[0])
-        return first if first and all(_activation(t) == first for t in node.inputs[1:]) else None
-    return node.op if node is not None and is_op(node, "Sigmoid", "Softmax") else None
-
-
-def _sigmoid_columns(output: gs.Tensor) -> int:
-    """Count the scores in an output that is joined from boxes, scores and perhaps more."""
-    node = _source(output, (*_ROUNDING, "Transpose"))
-    if node is None or not is_op(node, "Concat") or not all(map(is_static, node.inputs)):
-        return 0
-    end = 0
-    for part in node.inputs:
-        if end >= 4 and _activation(part) != "Sigmoid":
-            break
-        end += part.shape[node.attrs["axis"]]
-    return max(end - 4, 0) if node.inputs[0].shape[node.attrs["axis"]] in (2, 4) else 0
-
-
-def _source(tensor: gs.Tensor, through: tuple[str, ...]) -> gs.Node | None:
+def _ending(tensor: gs.Tensor) -> str:
+    """Return "Sigmoid", "Softmax" or INDEX if all of a tensor's values come from one of those."""
     node = producer(tensor)
-    while node is not None and is_op(node, *through):
+    while node is not None and is_op(node, *_KEEP_RANGE):
+        if node.op == "Cast" and is_float(tensor) and node.inputs[0].dtype in (np.int32, np.int64):
+            return INDEX
         node = producer(node.inputs[0])
-    return node
+    if node is not None and is_op(node, "Concat"):
+        first, *others = map(_ending, node.inputs)
+        return first if all(other == first for other in others) else ""
+    return node.op if node is not None and is_op(node, "Sigmoid", "Softmax") else ""
+
+
+def _runs(output: gs.Tensor) -> list[tuple[int, str]]:
+    """Return the width and ending of each part that a table of boxes is joined from."""
+    rank = len(output.shape or ())
+    for axis in (rank - 1, rank - 2)[: rank - 1] if rank in (2, 3) else ():
+        node, own = _maker_of_axis(output, axis)
+        if node is not None and is_op(node, "Concat"):
+            widths = [part.shape and part.shape[own] for part in node.inputs]
+            if all(isinstance(width, int) for width in widths) and widths[0] in (1, 2, 4):
+                return [*zip(widths, map(_ending, node.inputs))]
+    return []
+
+
+def _channel_axis(output: gs.Tensor) -> int | None:
+    """Return the axis of a map that a convolution's channels, or a softmax's classes, end up on."""
+    for axis in (1, 3) if len(output.shape or ()) == 4 else ():
+        node, own = _maker_of_axis(output, axis)
+        if node is not None and is_op(node, "Softmax", "LogSoftmax"):
+            if node.attrs.get("axis", -1) % len(node.inputs[0].shape) == own:
+                return axis
+        elif is_op(node, "Conv", "ConvTranspose") and own == 1:
+            return axis
+    return None
+
+
+def _maker_of_axis(tensor: gs.Tensor, axis: int) -> tuple[gs.Node | None, int]:
+    """Follow an axis back through the nodes that leave it alone, to the one that does not."""
+    size = tensor.shape[axis]
+    while (node := producer(tensor)) is not None and is_op(node, *_KEEP_AXES) and reads(node):
+        before = max(reads(node), key=elements) if node.op in ELEMENTWISE else node.inputs[0]
+        shape = tensor.shape
+        places = [place for place, each in enumerate(before.shape or ()) if each == size]
+        if node.op == "Transpose":
+            places = [node.attrs.get("perm", range(len(shape))[::-1])[axis]]
+        elif len(before.shape or ()) == len(shape) and node.op != "Reshape":
+            places = [place for place in places if place == axis]
+        if len(places) != 1:
+            break
+        tensor, axis = before, places[0]
+    return node, axis
+
+
+def _is_weightless(graph: Graph, index: int) -> bool:
+    """Tell whether an output needs no learned layer beyond those of the outputs before it."""
+    earlier = {node.name for node in order.needed(graph.nodes, graph.outputs[:index])}
+    own = order.needed(graph.nodes, [graph.outputs[index]])
+    return not any(is_learned(node) for node in own if node.name not in earlier)

@@ -8,7 +8,7 @@ from typing import Any, Mapping, Sequence
 import msgspec
 import numpy as np
 
-from jedic.apps.tasks.task import Task
+from jedic.apps.tasks.storing import task_of
 from jedic.bundle.manifest import RECIPE, Manifest, Stage, TensorSpec
 from jedic.bundle.reader import Bundle
 from jedic.bundle.report import Accuracy, Candidate, Report
@@ -25,14 +25,15 @@ _BASIS = {True: "measured", False: "estimated"}
 
 
 def bundle_json(bundle: Bundle) -> dict[str, Any]:
-    manifest = bundle.manifest
+    manifest, task = bundle.manifest, task_of(bundle.manifest)
     return {
         "model": manifest.model,
         "target": manifest.target,
         "format": manifest.format,
         "batch": manifest.batch,
         "seeded_weights": manifest.seeded,
-        "application": (manifest.metadata.get("application") or {}).get("name"),
+        "application": None if task.name == "tensors" else task.name,
+        "preprocessing": msgspec.to_builtins(task.preprocessing) if task.is_settled else None,
         "inputs": msgspec.to_builtins(manifest.inputs),
         "outputs": msgspec.to_builtins(manifest.outputs),
         "boundaries": manifest.boundaries,
@@ -64,8 +65,8 @@ def bundle_text(bundle: Bundle, *, with_warnings: bool) -> Text:
         f"{bundle.path}: {manifest.model} for target {manifest.target}, batch {manifest.batch}, "
         f"application {manifest.application_name}"
     )
-    if "resize" in (task := manifest.metadata.get("application") or {}).get("options", ()):
-        yield msgspec.convert(task, Task).describe()
+    if (task := task_of(manifest)).preprocessing is not None:
+        yield task.describe()
     if manifest.seeded:
         yield SEEDED
     yield from stages_text(manifest.stages, manifest.boundaries, manifest.report)

@@ -28,6 +28,7 @@ class Row(Dict[str, Array]):
     """
 
     index: int
+    batch: Mapping[str, Array] = {}  # that it is a part of
     regions: RegionTable | None = None  # among inputs: a kernel fills the picture's tensor from it
     peek: Callable[[str], Array] | None = None  # among outputs: fetches any tensor of the batch
 
@@ -74,7 +75,7 @@ def pad_batch(manifest: Manifest, inputs: Mapping[str, Array], count: int) -> No
 def rows(manifest: Manifest, arrays: Mapping[str, Array], start: int, stop: int) -> Row:
     """Return the frames from `start` up to `stop`: as views, unless they are interleaved."""
     row, batch = Row(arrays), manifest.batch
-    row.index = start
+    row.index, row.batch = start, arrays
     if stop - start < batch:
         for tensor in (*manifest.inputs, *manifest.outputs, *manifest.resized):
             if tensor.name in row and (axis := tensor.axis_of(batch)) is not None:

@@ -6,9 +6,7 @@ import math
 from typing import NamedTuple
 
 from jedic.apps import Application
-from jedic.apps.tasks.detector import Detector
 from jedic.apps.tasks.kernel_check import kernel_can_serve
-from jedic.apps.tasks.registry import BUILT_IN
 from jedic.apps.workers import MOST_PRE_WORKERS
 from jedic.board.cpu import available_cores
 from jedic.bundle.manifest import Manifest
@@ -42,7 +40,7 @@ def host_cost(
     app: Application, manifest: Manifest, target: Target, *, embedded: bool = False
 ) -> HostCost:
     """Price the work around a bundle, or with `embedded`, what --embed would leave of it."""
-    embedding, is_detector = app.model.embedding, isinstance(app, Detector)
+    embedding, is_detector = app.task.embedding, app.kind == "detection"
     has_tail = embedding.has_tail if embedding else embedded and is_detector
     outputs = 0 if has_tail else sum(tensor.nbytes for tensor in manifest.outputs)
     if not app.takes_images:
@@ -78,7 +76,7 @@ def record_host(app: Application, manifest: Manifest, target: Target) -> None:
     if on_cpu or not app.takes_images:
         return
     advice = [f"The host is the limit, at about {host_fps:.0f} images/s."] * (host_fps < fps)
-    if app.model.embedding is None and manifest.application_name in BUILT_IN:
+    if app.task.embedding is None and app.task.is_built_in:
         embedded = host_cost(app, manifest, target, embedded=True).fps()
         report.estimated_embedded_fps = min(fps, embedded)
         if fps > _BUSY * host_fps and embedded > host_fps:

@@ -19,6 +19,7 @@ import numpy as np
 from jedic import migrations
 from jedic.apps import Source
 from jedic.apps.io.listing import list_files
+from jedic.apps.tasks.sources import is_file
 from jedic.apps.workers import worker_counts
 from jedic.board.cpu import available_cores
 from jedic.board.jetson import power_mode
@@ -51,7 +52,7 @@ from jedic.tuning.tuner import Goal, Tunable, Tuner
 # The options that change what a trial measures, or which settings may be tried.
 _CONDITIONS = (
     "app", "app_options", "backend", "buffers", "exact", "layer_precision", "max_loadables",
-    "max_loss", "pin", "strict", "workspace", *OF_STAGES, "fp16_fallback",
+    "max_loss", "pin", "strict", "workspace", *OF_STAGES, "fp16_fallback", "preprocess",
 )  # fmt: skip
 
 _log = logging.getLogger(__name__)
@@ -153,6 +154,8 @@ def _conditions(options: Options, inputs: Sequence[StrPath]) -> dict[str, Any]:
     values, defaults = vars(options), vars(Options())
     facts = {name: values[name] for name in _CONDITIONS if values[name] != defaults[name]}
     facts.update(inputs=list(map(str, inputs)), cores=available_cores(), power_mode=power_mode())
+    if is_file(options.preprocess):
+        facts["preprocess"] = str(options.preprocess)
     if options.split not in (None, AUTO):
         facts["split"] = str(options.split)
     if options.calibration is not None:  # it decides which layers stay in FP16

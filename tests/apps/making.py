@@ -1,12 +1,17 @@
 """Applications for models that exist only as shapes."""
 
+import json
+
 import numpy as np
 
 from jedic.apps import Image
 from jedic.apps.evaluation.agreement import as_truth
 from jedic.apps.evaluation.scorecard import Scorecard
-from jedic.apps.tasks.registry import configure, open_application
-from jedic.bundle.manifest import TensorSpec
+from jedic.apps.tasks.evidence import Evidence, Signature
+from jedic.apps.tasks.names import exported_names
+from jedic.apps.tasks.registry import Request, choose_task, open_application
+from jedic.apps.tasks.storing import with_task
+from jedic.bundle.manifest import Manifest, TensorSpec
 
 
 def specs(tensors):
@@ -17,15 +22,30 @@ def specs(tensors):
     ]
 
 
-def settings_for(outputs, image=(1, 3, 64, 64), metadata=(), properties=(), **keywords):
-    inputs = specs({"input": image})
-    return configure(inputs, specs(outputs), dict(metadata), dict(properties), **keywords)
+def task_for(outputs, image=(1, 3, 64, 64), metadata=(), properties=(), **request):
+    """`image` may also be a dict of all inputs."""
+    inputs = specs(image if isinstance(image, dict) else {"input": image})
+    model = Signature(
+        inputs, specs(outputs), Evidence.of_metadata(dict(metadata), dict(properties))
+    )
+    return choose_task(model, exported_names(dict(properties).get("names", "")), Request(**request))
+
+
+def manifest_of(metadata, inputs, outputs):
+    """All that an application needs of a bundle, as it comes back from JSON."""
+    metadata = json.loads(json.dumps(metadata))
+    edges = {"inputs": inputs, "outputs": outputs}
+    return Manifest(model="", target="", batch=1, stages=[], metadata=metadata, **edges)
+
+
+def opened(task, *, scoring=False, **request):
+    manifest = manifest_of(with_task({}, task), task.model.inputs, task.model.all_outputs)
+    return open_application(manifest, Request(**request), scoring=scoring)
 
 
 def application(outputs, app=None, *, image=(1, 3, 64, 64), metadata=(), names=None, **options):
-    """Configure an application and open it again, as `compile` and `run` do."""
-    settings = settings_for(outputs, image, metadata, app=app, names=names, options=options)
-    return open_application(settings, specs({"input": image}), specs(outputs))
+    """Choose a task and open it again, as `compile` and `run` do."""
+    return opened(task_for(outputs, image, metadata, app=app, names=names, options=options))
 
 
 def preprocessed(app, pixels):

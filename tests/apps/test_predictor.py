@@ -27,7 +27,9 @@ def classifier(tmp_path_factory):
     with graph.append(layer="mean") as new:
         graph.add_output(new.op("Flatten", new.op("GlobalAveragePool", x)))
     path, names = tmp_path_factory.mktemp("colours") / "c.jedic", ["red", "green", "blue"]
-    return jedic.compile(graph, target="cpu", app="classify", names=names, output=path).path
+    return jedic.compile(
+        graph, target="cpu", app="classify", preprocess="imagenet", names=names, output=path
+    ).path
 
 
 def grey(level):

@@ -335,7 +335,7 @@ def test_a_video_reaches_the_gpu_as_yuv(
 
 def test_spare_outputs_leave_the_device_only_for_a_crowd(on_a_gpu, pictures, detector, monkeypatch):
     gpu, compiled = on_a_gpu
-    monkeypatch.setattr(import_module("jedic.passes.embed.tails"), "USUAL_CANDIDATES", 40)
+    monkeypatch.setattr(import_module("jedic.apps.tasks.embedding"), "USUAL_CANDIDATES", 40)
     bundle = compiled(embed=True, batch=2)
     downloads = frame_uploads(gpu, monkeypatch, bundle.manifest.stages[0].outputs[-1].nbytes)
     detected(bundle, pictures, options={"threshold": 0.9})

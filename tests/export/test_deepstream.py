@@ -7,6 +7,7 @@ import pytest
 
 import jedic
 from jedic.apps.evaluation.shapes import write_dataset
+from jedic.apps.tasks.preprocessing import IMAGENET
 from jedic.export.deepstream import export_deepstream
 from jedic.passes.int8.cache import read_cache
 from jedic.runtime.host.sessions import Session
@@ -111,7 +112,7 @@ def test_a_classifier_gives_probabilities_of_the_cropped_centre(
         weights = random.normal(0, 0.01, (288, 7)).astype(np.float32)
         graph.add_output(new.op("MatMul", new.op("Flatten", x), weights))
     options = {"app": "classify", "names": ["a;b", *"cdefgh"], "target": "cpu", **options}
-    bundle = jedic.compile(graph, output=tmp_path / "c.jedic", **options)
+    bundle = jedic.compile(graph, app_options=IMAGENET, output=tmp_path / "c.jedic", **options)
     image = random.integers(0, 256, (40, 40, 3), np.uint8)
 
     settings, run, shape = exported(bundle)
@@ -145,7 +146,9 @@ def test_int8_on_a_dla_comes_with_its_ranges(pictures, tmp_path):
     with graph.append(layer="conv") as new:
         graph.add_output(new.op("Conv", x, weights.astype(np.float32)))
     options = {"target": "orin", "split": "dla1", "precision": "int8", "calibration": pictures}
-    bundle = jedic.compile(graph, app="classify", output=tmp_path / "c.jedic", **options)
+    bundle = jedic.compile(
+        graph, app="classify", app_options=IMAGENET, output=tmp_path / "c.jedic", **options
+    )
 
     keys, _ = deepstream.read_infer_config(export_deepstream(bundle, tmp_path / "ds"))
 

@@ -91,3 +91,59 @@ def test_weights_that_are_one_broadcast_value_take_their_scale():
     net.find("Conv")[0].inputs[1].values = np.broadcast_to(np.float32(1), (2, 2, 1, 1))
     net.apply(simplify)
     assert (net.run({"x": np.ones((1, 2, 4, 4), np.float32)})["y"] == 6).all()
+
+
+ATTENTION = """r = Reshape(x, heads)  q = Transpose <perm = [0, 2, 1, 3]> (r)
+    s = Reshape(x, heads)  t = Transpose <perm = [0, 2, 1, 3]> (s)  u = Reshape(t, merged)
+    v = Transpose <perm = [0, 2, 1]> (u)  k = Reshape(v, turned)  p = MatMul(q, k)
+    m = Add(p, mask)  a = Softmax(m)  n = IsNaN(a)  g = Where(n, zero, a)  y = MatMul(g, q)"""
+SHAPES = {"heads": [2, 5, 3, 4], "merged": [6, 5, 4], "turned": [2, 3, 4, 5], "zero": 0.0}
+HIDING = np.where(np.arange(5)[:, None] > np.arange(5), 0, -np.inf).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("mask", "between"),
+    [
+        (np.zeros((5, 5), np.float32), ["Softmax", "MatMul"]),
+        (np.triu(HIDING, 1), ["Add", "Softmax", "MatMul"]),
+        (HIDING, ["Add", "Softmax", "MatMul", "IsNaN", "Where"]),
+    ],
+    ids=["no mask", "a mask that leaves something", "a mask that hides a row"],
+)
+def test_what_the_dynamo_exporter_leaves_in_an_attention_goes(mask, between):
+    model = parse("float[2, 5, 12] x", ATTENTION, mask=mask, **SHAPES)
+    simplify(net := load(model))
+
+    assert ops(net) == [*["Reshape", "Transpose"] * 2, "MatMul", *between]
+    assert_same(net.run(feed(net)), run_onnx(model, feed(net)))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_run_of_reshapes_and_transposes_keeps_its_values(seed):
+    random, shape = np.random.default_rng(seed), [2, 3, 1, 4]
+    lines, constants = [], {}
+    for step in range(5):
+        if random.random() < 0.5:
+            perm = random.permutation(len(shape)).tolist()
+            shape = [shape[axis] for axis in perm]
+            lines.append(f"t{step + 1} = Transpose <perm = {perm}> (t{step})")
+        else:
+            shapes = [[2, 12], [6, 1, 4], [2, 3, 2, 2], [4, 6], [1, 2, 3, 4], [3, 2, 4]]
+            shape = constants[f"s{step}"] = shapes[random.integers(len(shapes))]
+            lines.append(f"t{step + 1} = Reshape(t{step}, s{step})")
+    model = parse("float[2, 3, 1, 4] t0", " ".join(lines), "t5", **constants)
+    simplify(net := load(model))
+
+    assert len(net.nodes) <= 5
+    assert_same(net.run(feed(net)), run_onnx(model, feed(net)))
+
+
+@pytest.mark.parametrize(("keepdims", "rest"), [(1, []), (0, ["Flatten"])])
+def test_a_mean_over_a_map_becomes_a_pool(keepdims, rest):
+    model = parse(
+        "float[2, 3, 4, 5] x", f"y = ReduceMean <axes = [-1, -2], keepdims = {keepdims}> (x)"
+    )
+    simplify(net := load(model))
+
+    assert ops(net) == ["GlobalAveragePool", *rest]
+    assert_same(net.run(feed(net)), run_onnx(model, feed(net)))

@@ -73,7 +73,8 @@ def test_each_picture_gets_its_own_part_of_an_output(tmp_path, ending, batch):
     pictures = np.random.default_rng(0).integers(256, size=(5, 4, 6, 3), dtype=np.uint8)
 
     def results(size):
-        options = {"target": "cpu", "app": "features", "output": tmp_path / f"{size}.jedic"}
+        options = {"target": "cpu", "app": "features", "preprocess": "unit"}
+        options["output"] = tmp_path / f"{size}.jedic"
         with jedic.Predictor(jedic.compile(model, batch=size, **options), max_wait=60) as predict:
             return [result.arrays for result in predict.map(pictures)]
 

@@ -110,7 +110,8 @@ def test_real_integers_give_what_the_simulation_does(quantized, run, monkeypatch
     for name, exact in in_float.run(inputs).items():
         noise_of_int8 = relative_error(simulated[name], exact)
         assert relative_error(real[name], simulated[name]) < noise_of_int8 / 2
-    program = OpenVinoProgram(int8.path, int8.manifest.stages[0], 1)
+    (stage,) = int8.manifest.stages
+    program = OpenVinoProgram(int8.path / stage.reference, stage, 1)
     kernels = program._idle.get().get_compiled_model().get_runtime_model().get_ops()
     facts = [op.get_rt_info() for op in kernels]
     convolutions = [each for each in facts if each["layerType"].astype(str) == "Convolution"]

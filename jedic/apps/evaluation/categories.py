@@ -11,7 +11,6 @@ from typing import Collection, Iterable, Mapping, Sequence
 import numpy as np
 
 from jedic.apps.tasks.application import Application
-from jedic.apps.tasks.dense import Segment
 from jedic.apps.tasks.names import COCO_IDS, COCO_NAMES
 from jedic.arrays import Array
 from jedic.errors import InputError, listed
@@ -90,7 +89,7 @@ class Pairing:
         for id_, index in classes.items():
             if keys.count(keys[index]) > 1 and id_ not in self._empty:
                 raise InputError(f"the model has two classes named {names[index]}.", _GIVE_NAMES)
-        blank = {UNUSED} if isinstance(self._app, Segment) else {UNUSED, BACKGROUND}
+        blank = {UNUSED} if self._app.kind == "segmentation" else {UNUSED, BACKGROUND}
         left = [x for n, x in enumerate(names) if n not in classes.values()]
         left, others = [x for x in left if name_key(x) not in blank], self._without_class(classes)
         if not (classes and left and others):

@@ -13,7 +13,6 @@ from jedic.apps.evaluation.objects import Objects
 from jedic.apps.evaluation.scorecard import Marks, Pixels
 from jedic.apps.evaluation.scorer import Scorer
 from jedic.apps.results import Detections, Mask, rle
-from jedic.apps.tasks.dense import Segment
 from jedic.arrays import Array
 from jedic.errors import InputError
 
@@ -40,12 +39,12 @@ class RegionScorer(Scorer):
     _points = 0
 
     def _pair(self, path: Path, given: Mapping[int, str], empty: Collection[int] = ()) -> Pairing:
-        if isinstance(self._app, Segment) and BACKGROUND not in map(name_key, given.values()):
+        if self._app.kind == "segmentation" and BACKGROUND not in map(name_key, given.values()):
             given = {_NO_REGION: BACKGROUND, **given}
         return Pairing(path, self._app, given, empty)
 
     def _require_masks(self) -> None:
-        if isinstance(self._app, Segment) and not self._has_masks:
+        if self._app.kind == "segmentation" and not self._has_masks:
             raise InputError(
                 f"{self.path} has boxes, but no segmentation.", "Give annotations with masks."
             )

@@ -14,9 +14,6 @@ from jedic.apps.evaluation.scorer import Scorer
 from jedic.apps.evaluation.yolo import YoloScorer, yolo_files
 from jedic.apps.io.listing import suffix
 from jedic.apps.tasks.application import Application
-from jedic.apps.tasks.classify import Classify
-from jedic.apps.tasks.dense import Segment
-from jedic.apps.tasks.detector import Detector
 from jedic.apps.tasks.names import YAML
 from jedic.errors import InputError
 from jedic.files import StrPath
@@ -28,7 +25,7 @@ _NOT_READ = (*_ARCHIVES, ".xml", ".ndjson", ".jsonl", ".tfrecord", ".npy", ".png
 
 def open_scorer(annotations: StrPath, app: Application) -> Scorer:
     path = Path(annotations)
-    if not isinstance(app, (Detector, Segment, Classify)):
+    if app.kind == "other":
         raise InputError(
             "--annotations scores detectors, classifiers and segmentation, on images, and this is "
             "none of those.",
@@ -36,13 +33,13 @@ def open_scorer(annotations: StrPath, app: Application) -> Scorer:
         )
     if not path.is_dir():
         require_file(path, "annotations")
-    choose = _of_classes if isinstance(app, Classify) else _of_regions
+    choose = _of_classes if app.kind == "classification" else _of_regions
     if suffix(path) not in _NOT_READ and (scorer := choose(Export(path), app)):
         return scorer
-    if isinstance(app, Classify):
+    if app.kind == "classification":
         forms = "a folder for each class (ImageNet, in CVAT), or from Label Studio as CSV"
     else:
-        forms = "COCO or YOLO" + (", or as PNG masks" if isinstance(app, Segment) else "")
+        forms = "COCO or YOLO" + (", or as PNG masks" if app.kind == "segmentation" else "")
     raise InputError(
         f"{path} holds no labels in a form that jedic reads for this model.",
         "Unpack it first." if suffix(path) in _ARCHIVES else f"Export them as {forms}.",
@@ -56,7 +53,7 @@ def _of_regions(export: Export, app: Application) -> Scorer | None:
         return None if suffix(path) in (".csv", ".txt") else CocoScorer(export, app, [path])
     for files in export.searches():
         maps, pictures = (
-            label_map_files(files, export.root) if isinstance(app, Segment) else ([], [])
+            label_map_files(files, export.root) if app.kind == "segmentation" else ([], [])
         )
         if maps:
             return LabelMapScorer(export, app, maps)

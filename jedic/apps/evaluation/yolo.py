@@ -23,7 +23,6 @@ from jedic.apps.images import read_image
 from jedic.apps.io.listing import suffix
 from jedic.apps.results import Detections, Mask
 from jedic.apps.tasks.application import Application
-from jedic.apps.tasks.dense import Segment
 from jedic.apps.tasks.names import YAML, read_lines
 from jedic.arrays import Array
 from jedic.errors import InputError
@@ -132,7 +131,7 @@ class YoloScorer(RegionScorer):
     def _pairing_for(self, folder: Path) -> Pairing | None:
         if (given := self._export.classes_for(folder)) is None:
             first = name_key(self._app.name_of(0))  # YOLO's numbers leave no room for a background
-            if isinstance(self._app, Segment) or first in (BACKGROUND, UNUSED):
+            if self._app.kind == "segmentation" or first in (BACKGROUND, UNUSED):
                 raise InputError(
                     f"nothing names the classes in {folder}, which has no class for a background.",
                     "Give the data.yaml that names them.",

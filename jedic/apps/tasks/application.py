@@ -1,65 +1,30 @@
-"""The class that every application extends, and what it is told about its model."""
+"""The class that every application extends, and the two that decode nothing."""
 
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Callable, ClassVar, Collection, Mapping, Sequence
+from typing import Any, Callable, ClassVar, Collection, Literal, Mapping, Sequence
 
-import msgspec
 import numpy as np
 
 from jedic.apps.images import read_image
 from jedic.apps.pixels import Image
+from jedic.apps.results import Features
 from jedic.apps.results.result import name_of
-from jedic.apps.tasks.embedding import Embedding
-from jedic.apps.tasks.options import settle
-from jedic.apps.tasks.preprocessing import Preprocessing, Preprocessor
+from jedic.apps.tasks.evidence import Tensors
+from jedic.apps.tasks.graph_form import Nodes, Tail
+from jedic.apps.tasks.preprocessing import Preprocessor
+from jedic.apps.tasks.task import Decoder, Outputs, Task
 from jedic.arrays import Array
-from jedic.bundle.manifest import TensorSpec
-from jedic.errors import InputError, listed
+from jedic.errors import InputError
 from jedic.runtime.batches import Row
-from jedic.runtime.frames import ImageShape
 
-Tensors = Mapping[str, Array]
+Kind = Literal["detection", "classification", "segmentation", "other"]
 
 _WATCHED_FRAMES = 8
 
 _log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Signature:
-    """A model from the outside. `facts` are what its file told, such as darknet's heads."""
-
-    inputs: Sequence[TensorSpec]
-    outputs: Sequence[TensorSpec]
-    facts: Mapping[str, Any] = field(default_factory=dict)
-    # Its outputs for a generated picture, if they are known.
-    probe: Callable[[], Tensors] = field(default=dict)
-    embedding: Embedding | None = None  # what the bundle does around the model
-
-    @property
-    def layout(self) -> ImageShape | None:
-        """The sizes of the first input, if it can hold an image."""
-        return ImageShape.of(self.inputs[0].static_shape) if self.inputs else None
-
-    @property
-    def shapes(self) -> list[tuple[int, ...]]:
-        """Each output's shape, with 0 for a size that depends on the data."""
-        return [tuple(size or 0 for size in tensor.shape or ()) for tensor in self.outputs]
-
-    @property
-    def shapes_by_name(self) -> dict[str, tuple[int, ...]]:
-        return {tensor.name: shape for tensor, shape in zip(self.outputs, self.shapes)}
-
-    def describe(self) -> str:
-        inputs, outputs = (
-            listed(f"{tensor.name} {list(tensor.shape or ())}" for tensor in tensors)
-            for tensors in (self.inputs, self.outputs)
-        )
-        return f"This model takes {inputs}, and gives {outputs}."
 
 
 class BatchOutputs:
@@ -101,42 +66,35 @@ class Application:
 
     defaults: ClassVar[Mapping[str, Any]] = {}
     takes_images: ClassVar[bool] = True
+    kind: ClassVar[Kind] = "other"  # decides how it is scored and exported
+    usual_decoder: ClassVar[Decoder] = Outputs()  # with which a user's subclass starts
     classes: int = 0  # how many the model tells apart, where that is known
-    names: Sequence[str] = ()
-    _described: ClassVar[Sequence[type[msgspec.Struct]]] = (Preprocessing,)  # fields are options
+    is_shift_invariant = False  # adding one number to all outputs changes no result
     _frames_to_watch = _WATCHED_FRAMES
-    _has_tail = False  # the outputs are those that --embed makes
 
-    def __init__(self, model: Signature, options: Mapping[str, Any]) -> None:
-        self.model = model
-        described = self._described if self.takes_images else ()
-        shared = [option for part in described for option in msgspec.structs.fields(part)]
-        defaults = {
-            **{option.name: option.default for option in shared},
-            **self.defaults_for(model),
-        }
-        self.options = settle(defaults, options, {option.name: option.type for option in shared})
-        if self.takes_images:
-            if (layout := model.layout) is None:
-                raise self.mismatch("a first input that is a grey or colour image, NCHW or NHWC")
-            self.layout = layout
-            settings = msgspec.convert(self.options, Preprocessing)
-            self.preprocessor = self.resizer = Preprocessor(settings, layout, model.inputs[0].dtype)
-            if model.embedding is not None:
-                self.preprocessor, self.resizer = model.embedding.preprocessors(self.resizer)
-                self._has_tail = model.embedding.has_tail
+    def __init__(self, task: Task) -> None:
+        self.task, self.model, self.options = task, task.model, task.options
+        self.decoder: Any = task.decoder  # a subclass declares which
+        self.names: Sequence[str] = task.names
+        # With a tail, the outputs are those that --embed makes.
+        self._has_tail = task.embedding is not None and task.embedding.has_tail
+        if task.preprocessing is not None:
+            assert self.model.layout is not None
+            self.layout, dtype = self.model.layout, self.model.inputs[0].dtype
+            self.preprocessor = self.resizer = Preprocessor(task.preprocessing, self.layout, dtype)
+            if task.embedding is not None:
+                self.preprocessor, self.resizer = task.embedding.preprocessors(self.resizer)
         self.setup()
 
     @classmethod
-    def recognises(cls, model: Signature) -> bool:
-        """Say whether `model` can only be meant for this application."""
-        return False
-
-    @classmethod
-    def defaults_for(cls, model: Signature) -> dict[str, Any]:
+    def all_defaults(cls) -> dict[str, Any]:
         """Return the defaults of this class, laid over those of its bases."""
         layers = (vars(base).get("defaults", {}) for base in reversed(cls.__mro__))
         return {key: value for defaults in layers for key, value in defaults.items()}
+
+    def constant_inputs(self) -> dict[str, Any]:
+        """Return the value of each input other than the picture."""
+        return {}
 
     def setup(self) -> None:
         """Check the model and the options, and set `classes`."""
@@ -150,7 +108,7 @@ class Application:
         """Fill `inputs`, which are batches of one. Return what `postprocess` needs to know."""
         if isinstance(inputs, Row) and inputs.regions is not None:
             return self.resizer.describe(image, inputs.regions, inputs.index)
-        if (embedding := self.model.embedding) and (name := embedding.resized) and name in inputs:
+        if (embedding := self.task.embedding) and (name := embedding.resized) and name in inputs:
             return self.resizer.write(image, inputs[name])
         return self.preprocessor.write(image, inputs[self.model.inputs[0].name])
 
@@ -161,7 +119,7 @@ class Application:
 
     def is_frame(self, content: Any) -> bool:
         """Tell whether this is an image of just the size that --frame-size gave."""
-        size = self.model.embedding and self.model.embedding.frame_size
+        size = self.task.embedding and self.task.embedding.frame_size
         return isinstance(content, Image) and (content.width, content.height) == size
 
     def postprocess(self, placement: Any, outputs: Tensors) -> Any:
@@ -172,6 +130,14 @@ class Application:
         self, placements: Sequence[Any], outputs: BatchOutputs
     ) -> list[Any] | None:
         """Return every row's result, if it is cheaper to make them together."""
+        return None
+
+    def decode_in_graph(self, new: Nodes) -> Any:
+        """Make nodes that do what the NumPy code does, up to where it chooses the best."""
+        raise NotImplementedError
+
+    def tail(self, new: Nodes, top_k: int | None) -> Tail | None:
+        """Make the nodes for --embed, or none if the outputs are as small as they can be made."""
         return None
 
     def find_fault(self, outputs: Tensors) -> str | None:
@@ -196,20 +162,19 @@ class Application:
     def name_of(self, index: int) -> str:
         return name_of(index, self.names)
 
-    def mismatch(self, needs: str) -> InputError:
-        """Return the error for a model that this application cannot serve."""
-        return InputError(
-            f"this application needs {needs}.",
-            self.model.describe(),
-            "Choose another with --app, or --app tensors for none.",
-        )
-
     def require(self, key: str, lowest: float, highest: float) -> None:
         """Refuse a number that is out of range."""
         if not lowest <= self.options[key] <= highest:
             raise InputError(
                 f"{key} cannot be {self.options[key]}.", f"Give {lowest:g} to {highest:g}."
             )
+
+
+class Extract(Application):
+    """Any outputs, as they are: embeddings for search or re-identification, or a head to decode."""
+
+    def postprocess(self, placement: Any, outputs: Tensors) -> Features:
+        return Features({t.name: outputs[t.name].copy() for t in self.model.outputs})
 
 
 class BareTensors(Application):

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import math
-from typing import Any, ClassVar, List, Literal, Mapping, Tuple
+from itertools import groupby
+from typing import ClassVar, Iterator, List, Literal, Sequence, Tuple
 
 import msgspec
 import numpy as np
 
 from jedic.apps.pixels import Image
 from jedic.apps.results import Detections
-from jedic.apps.tasks.application import Signature, Tensors
 from jedic.apps.tasks.detector import NOTHING, Detector, joined, logit, sigmoid, softmax
-from jedic.apps.tasks.preprocessing import Placement
+from jedic.apps.tasks.evidence import Signature, Tensors
+from jedic.apps.tasks.graph_form import Candidates, Nodes, Tail, Tensor
+from jedic.apps.tasks.preprocessing import UNIT, Placement
+from jedic.apps.tasks.task import GREEDY_BETA, AnchorHeads, BareHeads, Decoder, Reading
 from jedic.arrays import Array
-from jedic.errors import InputError, choose
+from jedic.errors import InputError
 
-_GREEDY_BETA = 0.6  # darknet's "greedynms" is DIoU with this exponent, whatever beta_nms says
-_YOLOV3_ANCHORS = (10, 13, 16, 30, 33, 23, 30, 61, 62, 45, 59, 119, 116, 90, 156, 198, 373, 326)
+DARKNETS = {**UNIT, "interpolation": "darknet", "pad": 127.5}  # way of preparing a picture
 
 
 class Head(msgspec.Struct, kw_only=True):
@@ -28,7 +30,7 @@ class Head(msgspec.Struct, kw_only=True):
     scale_x_y: float = 1.0
     new_coords: bool = False  # the network applied the sigmoids, and sizes are squares
     nms_kind: str = "default"
-    beta_nms: float = _GREEDY_BETA
+    beta_nms: float = GREEDY_BETA
     coords: int = 4
     softmax: bool = False
     side: int = 7
@@ -46,27 +48,35 @@ class Head(msgspec.Struct, kw_only=True):
         channels = len(self.anchors) * (self.objectness + 1 + self.classes)
         return len(shape) == 4 and shape[1] == channels and 0 not in shape
 
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """Heads of one kind are decoded alike."""
+        return self.type, self.classes, self.coords, self.new_coords, self.softmax
+
+
+def yolo(model: Signature) -> list[Reading]:
+    heads, shapes = _stored_heads(model), model.shapes_by_name
+    if not heads or not all(head.fits(shapes.get(head.output, ())) for head in heads):
+        raise model.mismatch(
+            "the heads of a darknet cfg (for other YOLO models there are "
+            "yolo-heads, yolov5, yolov8, yolox and end2end)"
+        )
+    resize = "letterbox" if model.evidence.darknet.get("letter_box") else "stretch"
+    return [Reading(AnchorHeads(), {**DARKNETS, "resize": resize}, is_evident=True)]
+
+
+def yolo_heads(model: Signature) -> list[Reading]:
+    shapes = model.shapes
+    if {len(shape) for shape in shapes} not in ({4}, {5}) or any(0 in shape for shape in shapes):
+        raise model.mismatch("outputs that are all raw heads, of four or of five axes")
+    return [Reading(BareHeads(), {**DARKNETS, "interpolation": "linear"})]
+
 
 class Yolo(Detector):
     """A darknet detector, whose heads were described by its cfg."""
 
-    defaults: ClassVar[Mapping[str, Any]] = {
-        "interpolation": "darknet",
-        "pad": 127.5,
-        "nms": 0.45,
-        "nms_kind": "cfg",
-        "nms_beta": _GREEDY_BETA,
-    }
-
-    @classmethod
-    def recognises(cls, model: Signature) -> bool:
-        heads = _stored_heads(model)
-        return bool(heads) and all(head.output in model.shapes_by_name for head in heads)
-
-    @classmethod
-    def defaults_for(cls, model: Signature) -> dict[str, Any]:
-        letterbox = model.facts.get("darknet", {}).get("letter_box")
-        return {**super().defaults_for(model), "resize": "letterbox" if letterbox else "stretch"}
+    usual_decoder: ClassVar[Decoder] = AnchorHeads()
+    _has_sigmoids_inside = True  # with `new_coords`
 
     def setup(self) -> None:
         super().setup()
@@ -79,18 +89,12 @@ class Yolo(Detector):
             if head.type != "detection"
         }
         last = self.heads[-1]  # darknet asks the last head
-        as_cfg = {"greedynms": _GREEDY_BETA, "diounms": last.beta_nms}.get(last.nms_kind)
-        betas = {"cfg": as_cfg, "iou": None, "diou": self.options["nms_beta"]}
-        self.nms_beta = betas[choose("nms_kind", self.options["nms_kind"], betas)]
+        as_cfg = {"greedynms": GREEDY_BETA, "diounms": last.beta_nms}.get(last.nms_kind)
+        betas = {"cfg": as_cfg, "iou": None, "diou": self.decoder.nms_beta}
+        self.nms_beta = betas[self.decoder.nms_kind]
 
     def find_heads(self) -> list[Head]:
-        heads, shapes = _stored_heads(self.model), self.model.shapes_by_name
-        if not heads or not all(head.fits(shapes.get(head.output, ())) for head in heads):
-            raise self.mismatch(
-                "the heads of a darknet cfg (for other YOLO models there are "
-                "yolo-heads, yolov5, yolov8, yolox and end2end)"
-            )
-        return heads
+        return _stored_heads(self.model)
 
     def preprocess(self, image: Image, inputs: Tensors) -> Placement:
         placement: Placement = super().preprocess(image, inputs)
@@ -147,28 +151,91 @@ class Yolo(Detector):
         scores = objectness[:, None] * (softmax(classes) if head.softmax else classes)[cell]
         return self.candidates(centres, sizes, scores)
 
+    def tail(self, new: Nodes, top_k: int | None) -> Tail:
+        tail = new.best_candidates(self.decode_in_graph(new), top_k)
+        heads = [head.output for head in self.heads]
+        tail.outputs.update({x: new.output(x) for x in self.model.shapes_by_name if x not in heads})
+        return tail
+
+    def decode_in_graph(self, new: Nodes) -> Candidates:
+        """Heads of one kind are joined while raw, so that boxes can be chosen before decoding."""
+        parts = []
+        for _, group in groupby(self.heads, lambda head: head.kind):
+            heads = list(group)
+            if heads[0].type == "detection":
+                parts += [self._grid_in_graph(new, head) for head in heads]
+            else:
+                raw = new.join(*(_head_table(new, head) for head in heads), axis=2)
+                parts.append(self._anchors_in_graph(new, heads, raw))
+        scores = []
+        for part in parts:
+            pads = [0, 0, 0, 0, self.classes - part.scores.shape[1], 0]
+            scores.append(new.op("Pad", part.scores, pads) if any(pads) else part.scores)
+        corners = new.join(*(part.corners for part in parts), axis=2)
+        return Candidates(corners, new.join(*scores, axis=2))
+
+    def _anchors_in_graph(self, new: Nodes, heads: Sequence[Head], raw: Tensor) -> Candidates:
+        head, op = heads[0], new.op
+
+        def active(*places: int) -> Tensor:
+            values = new.pick(raw, *places)
+            is_active = head.new_coords and self._has_sigmoids_inside
+            return values if is_active else op("Sigmoid", values)
+
+        step, certainty = 2 if head.type == "Gaussian_yolo" else 1, active(head.objectness)
+        if step == 2:
+            doubt = op("ReduceMean", active(1, 3, 5, 7), axes=[1])
+            certainty = op("Mul", certainty, op("Sub", 1.0, doubt))
+        if head.type == "region":
+            classes = new.take(raw, head.objectness + 1, raw.shape[1])
+            classes = op("Softmax", classes, axis=1) if head.softmax else classes
+        else:
+            classes = active(*range(head.objectness + 1, raw.shape[1]))
+
+        if head.new_coords:
+            roots = op("Mul", active(2 * step, 3 * step), 2.0)
+            sizes = op("Mul", roots, roots)
+        else:
+            sizes = op("Exp", new.pick(raw, 2 * step, 3 * step))
+        priors = zip(*self._priors_by_row(heads))
+        origins, reach, anchors = (new.table(np.concatenate(x)) for x in priors)
+        centres = op("Add", op("Mul", active(0, step), reach), origins)
+        corners = new.corners(centres, op("Mul", sizes, anchors))
+        return Candidates(corners, op("Mul", classes, certainty))
+
+    def _priors_by_row(self, heads: Sequence[Head]) -> Iterator[list[Array]]:
+        for origins, reach, anchors in (self.priors[head.output] for head in heads):
+            yield [x.reshape(-1, 2) for x in np.broadcast_arrays(origins, reach, anchors[:, None])]
+
+    def _grid_in_graph(self, new: Nodes, head: Head) -> Candidates:
+        op, cells, raw = new.op, head.side**2, new.reshaped(new.floats(new.output(head.output)), -1)
+        ends = np.cumsum([0, head.classes, head.num, 4 * head.num]) * cells
+        classes, objectness, boxes = (
+            new.transposed(new.reshaped(new.take(raw, start, stop), -1, width))
+            for start, stop, width in zip(ends, ends[1:], (head.classes, 1, 4))
+        )
+        cell = np.arange(cells).repeat(head.num)
+        size = np.array([self.layout.width, self.layout.height])
+        classes = op("Softmax", classes, axis=1) if head.softmax else classes
+        centres = op("Add", new.take(boxes, 0, 2), new.table(column_and_row(cell, head.side)))
+        sizes = new.take(boxes, 2, 4)
+        sizes = op("Mul", op("Mul", sizes, sizes) if head.sqrt else sizes, new.table(size))
+        corners = new.corners(op("Mul", centres, new.table(size / head.side)), sizes)
+        scores = op("Mul", op("Gather", classes, cell.tolist(), axis=2), objectness)
+        return Candidates(corners, scores)
+
 
 class YoloHeads(Yolo):
-    """Raw anchor-based heads that come without a cfg. `anchors` run from the finest head up.
+    """Raw anchor-based heads that come without a cfg.
 
     Outputs of N x channels x H x W are read as YOLOv3's, and of N x anchors x H x W x channels as
     YOLOv5's and YOLOv7's.
     """
 
-    defaults: ClassVar[Mapping[str, Any]] = {
-        "interpolation": "linear",
-        "anchors": _YOLOV3_ANCHORS,
-        "scale_x_y": 1.0,
-    }
-
-    @classmethod
-    def recognises(cls, model: Signature) -> bool:
-        return False
+    _has_sigmoids_inside = False
 
     def find_heads(self) -> list[Head]:
-        shapes, anchors = self.model.shapes, self.options["anchors"]
-        if {len(shape) for shape in shapes} not in ({4}, {5}) or any(0 in s for s in shapes):
-            raise self.mismatch("outputs that are all raw heads, of four or of five axes")
+        shapes, anchors = self.model.shapes, self.decoder.anchors
         count, odd = divmod(len(anchors), 2 * len(shapes))
         if odd or not count:
             raise InputError(
@@ -181,12 +248,12 @@ class YoloHeads(Yolo):
             is_v5 = len(shape) == 5
             channels = shape[1] * shape[4] if is_v5 else shape[1]
             if channels % count or channels // count <= 5 or (is_v5 and shape[1] != count):
-                raise self.mismatch(
+                raise self.model.mismatch(
                     f"heads of {count} anchors, each with a box, a score and classes"
                 )
             head = Head(type="yolo", output=tensor.name, classes=channels // count - 5)
             head.anchors, head.new_coords = own.tolist(), is_v5
-            head.scale_x_y = 2.0 if is_v5 else self.options["scale_x_y"]
+            head.scale_x_y = 2.0 if is_v5 else self.decoder.scale_x_y
             heads.append(head)
         return heads
 
@@ -196,9 +263,18 @@ class YoloHeads(Yolo):
         return super().decode_head(head, raw)
 
 
+def _head_table(new: Nodes, head: Head) -> Tensor:
+    """The rows run through the cells of each anchor in turn."""
+    raw, channels = new.floats(new.output(head.output)), head.objectness + 1 + head.classes
+    if len(raw.shape) == 5:
+        return new.transposed(new.reshaped(raw, -1, channels))
+    raw = new.reshaped(raw, len(head.anchors), channels, -1)
+    return new.reshaped(new.op("Transpose", raw, perm=[0, 2, 1, 3]), channels, -1)
+
+
 def _stored_heads(model: Signature) -> list[Head]:
     try:
-        return msgspec.convert(model.facts["darknet"]["heads"], List[Head], strict=False)
+        return msgspec.convert(model.evidence.darknet["heads"], List[Head], strict=False)
     except (KeyError, msgspec.ValidationError):
         return []
 

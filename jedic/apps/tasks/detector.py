@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
-from typing import Any, ClassVar, Mapping, Sequence
+from typing import Any, ClassVar, Collection, Sequence
 
 import numpy as np
 
 from jedic.apps.results import Detections
 from jedic.apps.results.boxed_masks import BoxedMasks
-from jedic.apps.tasks.application import Application, BatchOutputs, Tensors
+from jedic.apps.tasks.application import Application, BatchOutputs
 from jedic.apps.tasks.embedding import ANGLES, CANDIDATES, KEYPOINTS, MASK_WEIGHTS, TOP_SCORES
+from jedic.apps.tasks.evidence import Tensors
+from jedic.apps.tasks.graph_form import Nodes, Tail
 from jedic.apps.tasks.nms import suppress, suppress_rotated
 from jedic.apps.tasks.preprocessing import Placement
+from jedic.apps.tasks.task import Decoder, Objects
 from jedic.arrays import Array
 
 _FARTHEST = 1e15  # pixels; areas stay finite in float32
@@ -23,11 +26,10 @@ NOTHING = Detections(np.empty((0, 4), np.float32), np.empty(0, np.float32), np.e
 class Detector(Application):
     """A subclass writes `decode`. An `nms` among its defaults turns suppression on."""
 
-    defaults: ClassVar[Mapping[str, Any]] = {
-        "threshold": 0.25,
-        "max_detections": 10_000,
-        "coco_ids": True,
-    }
+    kind = "detection"
+    usual_decoder: ClassVar[Decoder] = Objects()
+    extras: Collection[str] = ()  # the columns that it has besides boxes, scores and classes
+    has_fixed_rows = True  # every image has as many candidates
     nms_beta: float | None = None  # the exponent of DIoU; None for plain IoU
 
     def setup(self) -> None:
@@ -40,6 +42,9 @@ class Detector(Application):
     def decode(self, outputs: Tensors) -> Detections:
         """Return the candidates above `self.threshold`, in any order and the input's pixels."""
         raise NotImplementedError
+
+    def tail(self, new: Nodes, top_k: int | None) -> Tail | None:
+        return new.best_candidates(self.decode_in_graph(new), top_k)
 
     def postprocess(self, placement: Placement, outputs: Tensors) -> Detections:
         return self._detect([placement], BatchOutputs.of_row(outputs))[0]
@@ -88,8 +93,8 @@ class Detector(Application):
             found, frames = read_tail(outputs.arrays, self.threshold, count)
             if not (crowded := _crowded(outputs.arrays, self.threshold, count)):
                 return found, frames
-            assert self.model.embedding is not None
-            decoded = {row: outputs.spare_row(row, self.model.embedding.spare) for row in crowded}
+            assert self.task.embedding is not None
+            decoded = {row: outputs.spare_row(row, self.task.embedding.spare) for row in crowded}
             outputs.truncated = [row for row in crowded if decoded[row] is None]
         parts = []
         for row in range(count):
@@ -120,6 +125,11 @@ class Detector(Application):
         passed = np.flatnonzero(scores > self.threshold)
         box, classes = np.divmod(passed, scores.shape[1])
         return Detections(corners(centres, sizes)[box], scores.take(passed), classes)
+
+
+def as_detector(app: Application) -> Detector | None:
+    """For what needs more of a detector than to know its `kind`."""
+    return app if isinstance(app, Detector) else None
 
 
 def read_tail(outputs: Tensors, threshold: float, count: int = 1) -> tuple[Detections, Array]:

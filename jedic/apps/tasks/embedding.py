@@ -26,6 +26,8 @@ TOP_SCORES = "top_scores"  # K; a detector adds the best score that it left out,
 TOP_CLASSES = "top_classes"  # K
 CLASS_MAP = "class_map"  # height x width
 
+USUAL_CANDIDATES = 1000
+
 
 class Embedding(msgspec.Struct, frozen=True, kw_only=True):
     inputs: List[TensorSpec]  # the model's own, to which the application's options refer
@@ -34,7 +36,7 @@ class Embedding(msgspec.Struct, frozen=True, kw_only=True):
     has_tail: bool = False  # without, the outputs are the model's own
     top_k: int = 0  # the rows that the tail keeps, if it chooses any
     fixed: List[str] = []  # the options that were compiled in
-    # The model's outputs that the stages keep, for a frame with more candidates than `top_k`.
+    # The model's outputs that the stages keep: a segmenter's logits, or all of a crowd's boxes.
     spare: List[str] = []
     resized: Optional[str] = None  # with `frame_size`: the bytes that the resizing gives
 

@@ -1,90 +1,143 @@
-"""What a model tells of itself: in its metadata, in its graph, and by the values that it gives.
-
-The first two are kept in a `Signature`'s facts:
-
-    darknet      the cfg's heads and letter_box, and whether its tail was cut off
-    task         Ultralytics' name for what the model does
-    classes      how many names it carries
-    keypoints    how many points an object has, and how many values each
-    is_final     its boxes need no NMS
-    is_rtdetr    its head is RT-DETR's
-    rescales     it normalises its own input, and takes pixels from 0 to this
-    ends_in      "Sigmoid" or "Softmax", for each output that does
-    sigmoids     how many of the columns after the first output's boxes end in a Sigmoid
-"""
+"""What a model tells of itself: in its files, in its graph, and by the values that it gives."""
 
 from __future__ import annotations
 
-import math
 import re
-from typing import Any, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Callable, Dict, List, Mapping, Optional, Sequence, Tuple
 
+import msgspec
 import numpy as np
 
-from jedic.apps.tasks.application import Signature
+from jedic.apps.tasks.configuration import Configuration
 from jedic.apps.tasks.names import exported_names
 from jedic.arrays import Array
+from jedic.bundle.manifest import TensorSpec
+from jedic.errors import InputError, listed
+from jedic.runtime.frames import ImageShape
+
+Tensors = Mapping[str, Array]
 
 DETECTING = ("detect", "segment", "pose", "obb")  # of Ultralytics' tasks
+INDEX = "index"  # values that were integers before a Cast
 
-_UNIT = {"channels": "rgb", "scale": 1 / 255, "mean": 0, "std": 1}
+_STRIDES = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32))
 _SLACK = 0.01  # for FP16 and INT8
 
 
-def read_metadata(metadata: Mapping[str, Any], properties: Mapping[str, str]) -> dict[str, Any]:
-    """Return the facts in our importers' metadata, and in the properties that an exporter left."""
-    darknet, shape = metadata.get("darknet"), re.findall("[0-9]+", properties.get("kpt_shape", ""))
-    model = f"{properties.get('head')} {properties.get('description', '').split(' trained ')[0]}"
-    facts = {
-        "darknet": isinstance(darknet, dict) and darknet,
-        "task": properties.get("task"),
-        "classes": len(exported_names(properties.get("names", ""))),
-        "keypoints": len(shape) == 2 and [*map(int, shape)],
-        "is_final": properties.get("end2end") == "True"
-        or "'nms': True" in properties.get("args", ""),
-        "is_rtdetr": bool(re.search("rt-?detr", model.lower())),
-    }
-    return {key: value for key, value in facts.items() if value}
+class Evidence(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A bundle stores it, as its graph and metadata are not at hand when it runs."""
+
+    # From the metadata:
+    darknet: Dict[str, Any] = {}  # the cfg's heads and letter_box, and whether its tail was cut
+    task: str = ""  # Ultralytics' name for what the model does
+    classes: int = 0  # how many names it carries
+    keypoints: Optional[Tuple[int, int]] = None  # an object's points, and the values of each
+    is_final: bool = False  # its boxes need no NMS
+    is_rtdetr: bool = False
+    # From the graph, by output:
+    rescales: int = 0  # it normalises its own input, and takes pixels from 0 to this
+    ends_in: Dict[str, str] = {}  # "Sigmoid", "Softmax" or INDEX
+    runs: Dict[str, List[Tuple[int, str]]] = {}  # the width and ending of each part that it joins
+    channel_axes: Dict[str, int] = {}
+    taps: List[str] = []  # from which the model computes more
+    weightless: List[str] = []  # that need no weights beyond those of the outputs before them
+    unread: List[str] = []  # that were added to a model, and that its task leaves alone
+
+    @classmethod
+    def of_metadata(cls, metadata: Mapping[str, Any], properties: Mapping[str, str]) -> Evidence:
+        """Read our importers' metadata, and the properties that an exporter left."""
+        darknet, get = metadata.get("darknet"), properties.get
+        shape = [*map(int, re.findall("[0-9]+", get("kpt_shape", "")))]
+        model = f"{get('head')} {get('description', '').split(' trained ')[0]}"
+        return cls(
+            darknet=darknet if isinstance(darknet, dict) else {},
+            task=get("task", ""),
+            classes=len(exported_names(get("names", ""))),
+            keypoints=(shape[0], shape[1]) if len(shape) == 2 else None,
+            is_final=get("end2end") == "True" or "'nms': True" in get("args", ""),
+            is_rtdetr=bool(re.search("rt-?detr", model.lower())),
+        )
 
 
-def known_preprocessing(model: Signature) -> tuple[dict[str, Any], str]:
-    """Return the options that the model settles, whatever became of its tail, and their source."""
-    facts, layout = model.facts, model.layout
-    options: dict[str, Any] = {}
-    source = ""
-    if layout is None:
-        return options, source
-    crop = {"resize": "crop", "crop_base": min(layout.height, layout.width)}  # with no margin
-    if darknet := facts.get("darknet"):
-        fit = {"resize": "letterbox" if darknet.get("letter_box") else "stretch"}
-        options = {**_UNIT, "interpolation": "darknet", "pad": 127.5}
-        is_vector = darknet.get("cut") or any(math.prod(s[1:]) in s for s in model.shapes)
-        options.update(crop if not darknet.get("heads") and is_vector else fit)
-        source = "as darknet does it"
-    elif facts.get("task") in (*DETECTING, "classify", "semantic", "depth"):
-        fit = {"resize": "stretch" if facts.get("is_rtdetr") else "letterbox"}
-        options = {**_UNIT, **(crop if facts["task"] == "classify" else fit)}
-        source = "by the model's metadata"
-    is_float = np.dtype(model.inputs[0].dtype).kind == "f"
-    if highest := facts.get("rescales") if is_float else 255:
-        options.update(scale=highest / 255, mean=0, std=1)
-        source = source or "the model scales its own input; the rest is a guess"
-    return options, source
+@dataclass(frozen=True)
+class Signature:
+    """A model from the outside. Only a compilation has its `configuration` and can `probe` it."""
 
+    inputs: Sequence[TensorSpec]
+    all_outputs: Sequence[TensorSpec]
+    evidence: Evidence = field(default_factory=Evidence)
+    configuration: Configuration | None = None
+    probe: Callable[[], Tensors] = field(default=dict)  # its outputs for a generated picture
 
-def ends_in(model: Signature, output: int) -> str | None:
-    activation: str | None = model.facts.get("ends_in", {}).get(model.outputs[output].name)
-    return activation
+    @cached_property
+    def outputs(self) -> list[TensorSpec]:
+        """Those that its task reads."""
+        return [tensor for tensor in self.all_outputs if tensor.name not in self.evidence.unread]
 
+    def without(self, unread: Sequence[str]) -> Signature:
+        return replace(self, evidence=msgspec.structs.replace(self.evidence, unread=[*unread]))
 
-def probed_rows(model: Signature, *, transposed: bool = False) -> Array | None:
-    """Return the rows of the first output for a generated picture, if they hold anything."""
-    output = model.probe().get(model.outputs[0].name)
-    if output is None or output.ndim != 3:
-        return None
-    rows: Array = (output[0].T if transposed else output[0]).astype(np.float32)
-    rows = rows[np.isfinite(rows).all(axis=1) & (np.abs(rows) > 1e-6).any(axis=1)]
-    return rows if len(rows) else None
+    @property
+    def layout(self) -> ImageShape | None:
+        """The sizes of the first input, if it can hold an image."""
+        return ImageShape.of(self.inputs[0].static_shape) if self.inputs else None
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        """Each output's shape, with 0 for a size that depends on the data."""
+        return [tuple(size or 0 for size in tensor.shape or ()) for tensor in self.outputs]
+
+    @property
+    def shapes_by_name(self) -> dict[str, tuple[int, ...]]:
+        return {tensor.name: shape for tensor, shape in zip(self.outputs, self.shapes)}
+
+    def ends_in(self, output: int) -> str:
+        return self.evidence.ends_in.get(self.outputs[output].name, "")
+
+    def runs(self, width: int) -> list[tuple[int, str]]:
+        """Return the parts that the first output's columns were joined from, if they are known."""
+        runs = self.evidence.runs.get(self.outputs[0].name, [])
+        return runs if sum(size for size, _ in runs) == width else []
+
+    def probed_rows(self, *, transposed: bool = False) -> Array | None:
+        """Return the rows of the first output for a generated picture, if they hold anything."""
+        output = self.probe().get(self.outputs[0].name)
+        if output is None or output.ndim not in (2, 3):
+            return None
+        table = output[0] if output.ndim == 3 else output
+        rows: Array = (table.T if transposed else table).astype(np.float32)
+        is_padding = ((np.abs(rows) <= 1e-6) | (rows == -1)).all(axis=1)
+        rows = rows[np.isfinite(rows).all(axis=1) & ~is_padding]
+        return rows if len(rows) else None
+
+    def grid_strides(self, cells: int) -> tuple[int, ...]:
+        """Return the usual strides whose grids have this many cells in all, or none."""
+        if (layout := self.layout) is not None:
+            for strides in _STRIDES:
+                if sum((-layout.height // s) * (-layout.width // s) for s in strides) == cells:
+                    return strides
+        return ()
+
+    def has_every_candidate(self, rows: int) -> bool:
+        """Tell whether that is a row for each cell of the grids, or for three anchors in each."""
+        return any(rows % n == 0 and self.grid_strides(rows // n) for n in (1, 3))
+
+    def describe(self) -> str:
+        inputs, outputs = (
+            listed(f"{tensor.name} {list(tensor.shape or ())}" for tensor in tensors)
+            for tensors in (self.inputs, self.all_outputs)
+        )
+        return f"This model takes {inputs}, and gives {outputs}."
+
+    def mismatch(self, needs: str) -> InputError:
+        """Return the error for an application that cannot serve it."""
+        return InputError(
+            f"this application needs {needs}.",
+            self.describe(),
+            "Choose another with --app, or --app tensors for none.",
+        )
 
 
 def are_scores(values: Array) -> bool:

@@ -1,209 +1,106 @@
-"""The tables of the YOLOs that come as ONNX files, and of detectors with their NMS inside."""
+"""Recognise the YOLOs that come as ONNX files, and give every candidate before NMS."""
 
 from __future__ import annotations
 
 import math
 import re
-from typing import Any, ClassVar, Mapping
+from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
-from jedic.apps.tasks.application import Signature
-from jedic.apps.tasks.detr import RtDetr, final_columns
-from jedic.apps.tasks.evidence import DETECTING, are_corners, are_scores, are_whole, probed_rows
-from jedic.apps.tasks.table import TableDetector, grid_strides
+from jedic.apps.tasks.evidence import DETECTING, Signature, are_corners, are_scores, are_whole
+from jedic.apps.tasks.preprocessing import UNIT
+from jedic.apps.tasks.task import BoxTable, Reading
 
-_MOST_MASKS = 300  # each is as large as the image
+LETTERBOXED = {**UNIT, "resize": "letterbox"}
+BEFORE_NMS = BoxTable(nms=0.45)
+MOST_MASKS = 300  # each is as large as the image
+
+_YOLOXS = {**UNIT, "resize": "letterbox-corner", "channels": "bgr", "scale": 1.0}
 
 
-class Table(TableDetector):
+def table(model: Signature) -> list[Reading]:
     """Any export, described by options alone."""
+    return [Reading(BEFORE_NMS, {"resize": "letterbox"})]
 
-    defaults: ClassVar[Mapping[str, Any]] = {"resize": "letterbox", "nms": 0.45}
 
-
-class YoloV5(Table):
+def yolov5(model: Signature) -> list[Reading]:
     """YOLOv5, v6 and v7, with masks or landmarks if they have any."""
-
-    @classmethod
-    def recognises(cls, model: Signature) -> bool:
-        first, *rest = model.shapes  # older exports give the raw heads as well
-        if not _has_objectness(model) or (any(len(s) != 5 for s in rest) and not _masks(model)):
-            return False
-        if first[1] % 3 == 0 and grid_strides(model, first[1] // 3):
-            return _may_be_scores(model)
+    decoder = _with_objectness(model)
+    first, *rest = model.shapes  # older exports give the raw heads as well
+    rows, transposed = first[1 + decoder.transposed], decoder.transposed
+    is_evident = all(len(shape) == 5 for shape in rest) or bool(prototypes(model))
+    if rows % 3 or not model.grid_strides(rows // 3):
         # YOLOv6 has YOLOX's shape. Its boxes are in pixels, and its objectness is always 1.
-        is_yolox = model.outputs[0].name == "output" and not _is_always_an_object(model)
-        return _has_row_per_cell(model) and not is_yolox and _units(model) != "cells"
-
-    @classmethod
-    def defaults_for(cls, model: Signature) -> dict[str, Any]:
-        return {**super().defaults_for(model), **_candidates(model, "box,objectness", False)}
-
-    def setup(self) -> None:
-        shape = self.model.shapes[0]
-        if len(shape) != 3 or not shape[2] > 5 or (shape[2] >= shape[1] and not _masks(self.model)):
-            raise self.mismatch("a first output of batch x boxes x (5 + classes)")
-        super().setup()
+        is_yolox = model.outputs[0].name == "output" and not _is_always_an_object(model, transposed)
+        is_evident = _has_row_per_cell(model, transposed) and not is_yolox
+        is_evident &= _units(model, transposed) != "cells"
+    return [Reading(decoder, LETTERBOXED, is_evident and _may_have_objectness(model, transposed))]
 
 
-class YoloX(YoloV5):
-    """Rows like YOLOv5's, but with boxes relative to their cells, unless `units=pixels`."""
-
-    defaults: ClassVar[Mapping[str, Any]] = {
-        "resize": "letterbox-corner",
-        "channels": "bgr",
-        "scale": 1.0,
-    }
-
-    @classmethod
-    def recognises(cls, model: Signature) -> bool:
-        return _has_row_per_cell(model) and not _is_always_an_object(model)
-
-    @classmethod
-    def defaults_for(cls, model: Signature) -> dict[str, Any]:
-        return {**super().defaults_for(model), "units": _units(model) or "cells"}
+def yolox(model: Signature) -> list[Reading]:
+    """Rows like YOLOv5's, but with boxes relative to their cells, unless the model decodes them."""
+    transposed = (decoder := _with_objectness(model)).transposed
+    is_evident = _has_row_per_cell(model, transposed) and _may_have_objectness(model, transposed)
+    is_evident &= not _is_always_an_object(model, transposed)
+    decoder = replace(decoder, units=_units(model, transposed) or "cells")
+    return [Reading(decoder, _YOLOXS, is_evident)]
 
 
-class YoloV8(Table):
+def yolov8(model: Signature) -> list[Reading]:
     """YOLOv8, v9, 11 and their kin, in any of their tasks."""
-
-    defaults: ClassVar[Mapping[str, Any]] = {"transposed": True}
-
-    @classmethod
-    def recognises(cls, model: Signature) -> bool:
-        first, *rest = model.shapes
-        if len(first) != 3 or first[1] <= 4 or (rest and not _masks(model)):
-            return False
-        if "task" not in model.facts:
-            return bool(grid_strides(model, first[2])) and not RtDetr.recognises(model)
-        is_named = first[1] == 4 + model.facts.get("classes", 0) + _extras(model)[1] < first[2]
-        is_final = EndToEnd.recognises(model) or RtDetr.recognises(model)
-        fits = is_named or (bool(grid_strides(model, first[2])) and not is_final)
-        return model.facts["task"] in DETECTING and fits
-
-    @classmethod
-    def defaults_for(cls, model: Signature) -> dict[str, Any]:
-        # An export that was cut before its own selection has made corners for that already.
-        is_corners = model.facts.get("is_final") and model.facts.get("task") != "obb"
-        form = {"box_form": "corners" if is_corners else "centre"}
-        return {**super().defaults_for(model), **_candidates(model, "box", True), **form}
-
-    def setup(self) -> None:
-        shape = self.model.shapes[0]
-        if len(shape) != 3 or not (4 < shape[1] < shape[2] or grid_strides(self.model, shape[2])):
-            raise self.mismatch("a first output of batch x (4 + classes) x boxes")
-        super().setup()
+    (first, *rest), evidence = model.shapes, model.evidence
+    transposed = len(first) != 3 or not _is_turned(model, transposed=False, objectness=False)
+    columns, rows = (0, 0, *first)[-2:][:: 1 if transposed else -1]
+    if len(first) != 3 or not (4 < columns < rows or model.grid_strides(rows)):
+        raise model.mismatch("a first output of batch x (4 + classes) x boxes")
+    is_evident = columns > 4 and _has_objectness(model, columns) is not True
+    is_evident &= not rest or bool(prototypes(model))
+    if evidence.task:
+        is_named = columns == 4 + evidence.classes + extras(model)[1] < rows
+        is_evident &= evidence.task in DETECTING and not evidence.is_rtdetr
+        is_evident &= is_named or (bool(model.grid_strides(rows)) and not has_final_rows(model))
+    else:
+        is_evident &= bool(model.grid_strides(rows))
+    # An export that was cut before its own selection has made corners for that already.
+    is_corners = evidence.is_final and evidence.task != "obb"
+    decoder = _candidates(model, "box", transposed)
+    decoder = replace(decoder, box_form="corners" if is_corners else "centre")
+    return [Reading(decoder, LETTERBOXED, is_evident)]
 
 
-class DeepStreamYolo(Table):
-    """DeepStream-Yolo's exports: each candidate with its best class, before NMS."""
-
-    @classmethod
-    def recognises(cls, model: Signature) -> bool:
-        if [tensor.name for tensor in model.outputs] == ["boxes", "scores", "classes"]:
-            return [shape[2:] for shape in model.shapes] == [(4,), (1,), (1,)]
-        if [shape[2:] for shape in model.shapes] != [(6,)] or "task" in model.facts:
-            return False
-        if _has_every_candidate(model):
-            return probed_rows(model) is None or _gives_corners_and_class(model)
-        return model.outputs[0].name == "output" and _gives_corners_and_class(model)
-
-    @classmethod
-    def defaults_for(cls, model: Signature) -> dict[str, Any]:
-        own = {"columns": "box,score,class", "box_form": "corners"}
-        if len(model.outputs) == 3:  # the older form, whose boxes are as each model had them
-            is_corners = (rows := probed_rows(model)) is not None and are_corners(rows)
-            own = {"columns": "box/score/class", "box_form": "corners" if is_corners else "centre"}
-        return {**super().defaults_for(model), **own}
+def deepstream_yolo(model: Signature) -> list[Reading]:
+    """DeepStream-Yolo's exports: each candidate with its best class."""
+    names, shapes = [x.name for x in model.outputs], [shape[2:] for shape in model.shapes]
+    if len(names) == 3:  # the older form, whose boxes are as each model had them
+        is_corners = (rows := model.probed_rows()) is not None and are_corners(rows)
+        decoder = replace(BEFORE_NMS, columns="box/score/class")
+        decoder = replace(decoder, box_form="corners" if is_corners else "centre")
+        is_evident = names == ["boxes", "scores", "classes"] and shapes == [(4,), (1,), (1,)]
+        return [Reading(decoder, LETTERBOXED, is_evident)]
+    is_evident = shapes == [(6,)] and not model.evidence.task
+    if is_evident and model.has_every_candidate(model.shapes[0][1]):
+        is_evident = model.probed_rows() is None or gives_corners_and_class(model)
+    else:
+        is_evident = is_evident and names == ["output"] and gives_corners_and_class(model)
+    decoder = replace(BEFORE_NMS, columns="box,score,class", box_form="corners")
+    return [Reading(decoder, LETTERBOXED, is_evident)]
 
 
-class DarknetOnnx(Table):
+def darknet_onnx(model: Signature) -> list[Reading]:
     """`confs` and `boxes`, from darknet's own ONNX export and from pytorch-YOLOv4's."""
-
-    defaults: ClassVar[Mapping[str, Any]] = {
-        "resize": "stretch",
-        "box_form": "corners",
-        "units": "fractions",
-    }
-
-    @classmethod
-    def recognises(cls, model: Signature) -> bool:
-        shapes = model.shapes_by_name
-        return shapes.keys() == {"confs", "boxes"} and shapes["boxes"][-1:] == (4,)
-
-    @classmethod
-    def defaults_for(cls, model: Signature) -> dict[str, Any]:
-        columns = "box/scores" if model.outputs[0].name == "boxes" else "scores/box"
-        return {**super().defaults_for(model), "columns": columns}
+    shapes = model.shapes_by_name
+    columns = "box/scores" if model.outputs[0].name == "boxes" else "scores/box"
+    decoder = replace(BEFORE_NMS, columns=columns, box_form="corners", units="fractions")
+    is_evident = shapes.keys() == {"confs", "boxes"} and shapes["boxes"][-1:] == (4,)
+    return [Reading(decoder, UNIT, is_evident)]
 
 
-class EndToEnd(TableDetector):
-    """Models that give final boxes in the input's pixels: YOLOv10 and 26, and any with NMS."""
-
-    defaults: ClassVar[Mapping[str, Any]] = {"resize": "letterbox", "box_form": "corners"}
-
-    @classmethod
-    def recognises(cls, model: Signature) -> bool:
-        # Many other models have one output of those shapes.
-        columns = _final_columns(model)
-        if not columns.startswith("box,score,class"):
-            is_indexed = columns.startswith("image") and model.shapes[0][0] == 0
-            return columns.startswith("count") or is_indexed
-        if "task" in model.facts or _masks(model):
-            return not RtDetr.recognises(model)
-        is_named = model.outputs[0].name == "output0" and not _has_every_candidate(model)
-        return is_named and _gives_corners_and_class(model) and not RtDetr.recognises(model)
-
-    @classmethod
-    def defaults_for(cls, model: Signature) -> dict[str, Any]:
-        columns = _final_columns(model)
-        own: dict[str, Any] = {"columns": columns}
-        if "angle" in columns:
-            own["box_form"] = "centre"
-        if "mask" in columns:
-            own["max_detections"] = _MOST_MASKS
-        if "task" not in model.facts and _has_every_candidate(model):
-            own["nms"] = Table.defaults["nms"]  # no NMS can have run
-        return {**super().defaults_for(model), **own}
-
-    def setup(self) -> None:
-        if not self.options["columns"]:
-            raise self.mismatch(
-                "outputs of count, boxes, scores and classes (with or without the count), or one "
-                "of batch x boxes x 6, or of boxes x 7"
-            )
-        super().setup()
-
-
-def _final_columns(model: Signature) -> str:
-    """Return the columns of a model with NMS inside, or nothing if it has none of these forms."""
-    first, *rest = model.shapes
-    if rest and not _masks(model):
-        return final_columns(model)
-    if first[1:] == (7,):
-        return "image,box,class,score"  # YOLOv7's --end2end
-    extras, width = _extras(model, first[-1] - 6 if first else 0)
-    return f"box,score,class{extras}" if first[2:] == (6 + width,) else ""
-
-
-def _candidates(model: Signature, start: str, transposed: bool) -> dict[str, Any]:
-    """Return the options for rows that begin with `start`, and go on to each class's score."""
-    first, before = model.shapes[0], 4 + start.count(",")
-    left = first[2 - transposed] - before if len(first) == 3 else 0
-    classes = model.facts.get("classes")
-    rest = f"scores{_extras(model, left - (classes or left))[0]}"
-    sigmoids = model.facts.get("sigmoids", 0) - (before - 4)
-    if rest == "scores" and left not in (classes or 80, sigmoids):
-        rest = _sort_columns(model, before, transposed, sigmoids)
-    options: dict[str, Any] = {"columns": f"{start},{rest}", "best_class": rest != "scores"}
-    return {**options, "max_detections": _MOST_MASKS} if "mask" in rest else options
-
-
-def _extras(model: Signature, spare: int = 0) -> tuple[str, int]:
+def extras(model: Signature, spare: int = 0) -> tuple[str, int]:
     """Return the columns that Ultralytics' tasks add after the scores, and their number."""
-    task, shape = model.facts.get("task"), model.facts.get("keypoints")
-    if weights := _masks(model):
+    task, shape = model.evidence.task, model.evidence.keypoints
+    if weights := prototypes(model):
         return f",mask:{weights}/prototypes", weights
     if task == "obb":
         return ",angle", 1
@@ -212,9 +109,102 @@ def _extras(model: Signature, spare: int = 0) -> tuple[str, int]:
     return (",keypoints:{}x{}".format(*shape), math.prod(shape)) if shape else ("", 0)
 
 
+def prototypes(model: Signature) -> int:
+    """Return how many the second output holds, if that is what it is."""
+    shapes, layout = model.shapes, model.layout
+    if [len(shape) for shape in shapes] != [3, 4] or layout is None:
+        return 0
+    quarter = layout.height // 4, layout.width // 4
+    if shapes[1][2:] != quarter == shapes[1][1:3]:
+        return shapes[1][3]
+    return shapes[1][1] if shapes[1][2:] == quarter or model.evidence.task == "segment" else 0
+
+
+def has_final_rows(model: Signature) -> bool:
+    """Tell whether the one table has the width of a box, its score, its class and the extras."""
+    first, *rest = model.shapes
+    is_alone = len(first) == 3 and (not rest or bool(prototypes(model)))
+    return is_alone and first[2] == 6 + extras(model, first[2] - 6)[1]
+
+
+def gives_corners_and_class(model: Signature) -> bool:
+    rows = model.probed_rows()
+    return (
+        rows is not None and are_corners(rows) and are_scores(rows[:, 4]) and are_whole(rows[:, 5])
+    )
+
+
+def _with_objectness(model: Signature) -> BoxTable:
+    first = model.shapes[0]
+    transposed = len(first) == 3 and _is_turned(model, transposed=True, objectness=True)
+    columns, rows = (0, 0, *first)[-2:][:: 1 if transposed else -1]
+    if len(first) != 3 or columns <= 5 or (columns >= rows and not prototypes(model)):
+        raise model.mismatch("a first output of batch x boxes x (5 + classes)")
+    return _candidates(model, "box,objectness", transposed)
+
+
+def _is_turned(model: Signature, *, transposed: bool, objectness: bool) -> bool:
+    """Tell whether a table lies the other way than its family's do. Its columns must show that."""
+    columns, rows = model.shapes[0][1:][:: 1 if transposed else -1]
+    is_known = _has_objectness(model, columns) is objectness
+    return is_known and columns < rows and model.has_every_candidate(rows)
+
+
+def _has_objectness(model: Signature, columns: int) -> bool | None:
+    """Go by the number of names, or by the parts that the graph joins. None if neither tells."""
+    if model.evidence.classes and (model.evidence.task != "pose" or model.evidence.keypoints):
+        spare = columns - 4 - model.evidence.classes - extras(model)[1]
+        if spare in (0, 1) and not (model.evidence.task and has_final_rows(model)):
+            return bool(spare)
+    widths, endings = zip((0, ""), *model.runs(columns), *[(0, "")] * 2)
+    if widths[1] == 4 and widths[2] > 1 and endings[2] == "Sigmoid" and _has_one_anchor(model):
+        return False
+    return True if widths[1:3] == (4, 1) and endings[3] == "Sigmoid" else None
+
+
+def _has_one_anchor(model: Signature) -> bool:
+    return bool(model.grid_strides(max(model.shapes[0][1:])))
+
+
+def _may_have_objectness(model: Signature, transposed: bool) -> bool:
+    evidence, columns = model.evidence, model.shapes[0][2 - transposed]
+    if evidence.is_rtdetr or (evidence.task and has_final_rows(model)):
+        return False
+    if _has_objectness(model, columns) is False:
+        return False
+    # With six columns, the last is one class's score or else the number of a class.
+    if transposed or columns != 6 or (rows := model.probed_rows()) is None:
+        return True
+    is_sure_score = (rows[:, 5] > 0.5).all() and are_scores(rows[:, 5])
+    return not gives_corners_and_class(model) or bool(is_sure_score)
+
+
+def _candidates(model: Signature, start: str, transposed: bool) -> BoxTable:
+    """Return the table whose rows begin with `start`, and go on to each class's score."""
+    columns, before = model.shapes[0][2 - transposed], 4 + start.count(",")
+    left, classes = columns - before, model.evidence.classes
+    rest = f"scores{extras(model, left - (classes or left))[0]}"
+    sigmoids = _sigmoid_columns(model, columns) - (before - 4)
+    if rest == "scores" and left not in (classes or 80, sigmoids):
+        rest = _sort_columns(model, before, transposed, sigmoids)
+    decoder = replace(BEFORE_NMS, columns=f"{start},{rest}", transposed=transposed)
+    decoder = replace(decoder, best_class=rest != "scores")
+    return replace(decoder, max_detections=MOST_MASKS) if "mask" in rest else decoder
+
+
+def _sigmoid_columns(model: Signature, columns: int) -> int:
+    """Count those that end in a Sigmoid, from the box on."""
+    end = 0
+    for width, ending in model.runs(columns):
+        if end >= 4 and ending != "Sigmoid":
+            break
+        end += width
+    return max(end - 4, 0)
+
+
 def _sort_columns(model: Signature, start: int, transposed: bool, sigmoids: int) -> str:
     """Tell scores from keypoints and angles by their values, where no metadata does."""
-    if (rows := probed_rows(model, transposed=transposed)) is None:
+    if (rows := model.probed_rows(transposed=transposed)) is None:
         return "scores"
     if sigmoids > 0 and rows.shape[1] == start + sigmoids + 1:
         return "scores,angle"
@@ -230,57 +220,18 @@ def _sort_columns(model: Signature, start: int, transposed: bool, sigmoids: int)
     return "scores,angle" if transposed and re.fullmatch(r"s+\?", kinds) else "scores"
 
 
-def _masks(model: Signature) -> int:
-    """Return how many prototypes the second output holds, if that is what it is."""
-    shapes, layout = model.shapes, model.layout
-    if [len(shape) for shape in shapes] != [3, 4] or layout is None:
-        return 0
-    is_quarter = shapes[1][2:] == (layout.height // 4, layout.width // 4)
-    return shapes[1][1] if is_quarter or model.facts.get("task") == "segment" else 0
+def _has_row_per_cell(model: Signature, transposed: bool) -> bool:
+    return len(model.outputs) == 1 and bool(model.grid_strides(model.shapes[0][1 + transposed]))
 
 
-def _has_objectness(model: Signature) -> bool:
-    """Tell whether the first output may be rows of a box, objectness and scores."""
-    first = model.shapes[0]
-    if len(first) != 3 or first[2] <= 5 or model.facts.get("is_rtdetr"):
-        return False
-    return "task" not in model.facts or not EndToEnd.recognises(model)
+def _is_always_an_object(model: Signature, transposed: bool) -> bool:
+    rows, count = model.probed_rows(transposed=transposed), model.shapes[0][1 + transposed]
+    return rows is not None and len(rows) == count and bool((rows[:, 4] == 1).all())
 
 
-def _has_row_per_cell(model: Signature) -> bool:
-    fits = len(model.outputs) == 1 and _has_objectness(model)
-    return fits and bool(grid_strides(model, model.shapes[0][1])) and _may_be_scores(model)
-
-
-def _has_every_candidate(model: Signature) -> bool:
-    rows = model.shapes[0][1] if len(model.shapes[0]) == 3 else 0
-    return any(rows % n == 0 and grid_strides(model, rows // n) for n in (1, 3))
-
-
-def _may_be_scores(model: Signature) -> bool:
-    """With six columns, the last is one class's score or else the number of a class."""
-    if model.shapes[0][2] != 6 or (rows := probed_rows(model)) is None:
-        return True
-    return not _gives_corners_and_class(model) or bool(
-        (rows[:, 5] > 0.5).all() and are_scores(rows[:, 5])
-    )
-
-
-def _gives_corners_and_class(model: Signature) -> bool:
-    rows = probed_rows(model)
-    return (
-        rows is not None and are_corners(rows) and are_scores(rows[:, 4]) and are_whole(rows[:, 5])
-    )
-
-
-def _is_always_an_object(model: Signature) -> bool:
-    rows = probed_rows(model)
-    return rows is not None and len(rows) == model.shapes[0][1] and bool((rows[:, 4] == 1).all())
-
-
-def _units(model: Signature) -> str | None:
+def _units(model: Signature, transposed: bool) -> Any:
     """Sizes in cells are logarithms: small, and often negative."""
-    if model.layout is None or (rows := probed_rows(model)) is None or rows.shape[1] < 4:
+    if model.layout is None or (rows := model.probed_rows(transposed=transposed)) is None:
         return None
     sizes, side = rows[:, 2:4], max(model.layout.height, model.layout.width)
     return "pixels" if sizes.min() >= 0 and sizes.max() > np.log(side) else "cells"

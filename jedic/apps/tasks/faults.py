@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from jedic.apps.tasks.application import Tensors
-from jedic.apps.tasks.evidence import are_scores, are_whole
+from jedic.apps.tasks.evidence import Tensors, are_scores, are_whole
 from jedic.apps.tasks.task import BoxTable
 from jedic.arrays import Array
 

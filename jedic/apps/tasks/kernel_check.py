@@ -23,7 +23,6 @@ _log = logging.getLogger(__name__)
 
 
 def kernel_can_serve(app: Application) -> bool:
-    """It does no antialiasing."""
     is_ours = app.takes_images and not app.has_own_preprocess()
     return is_ours and app.options["interpolation"] in INTERPOLATIONS
 

@@ -6,7 +6,7 @@ import ast
 import os
 import re
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Any, Mapping, Sequence
 
 from jedic.errors import InputError
 from jedic.files import StrPath
@@ -79,7 +79,7 @@ def _by_key(document: Any) -> dict[str, Any]:
 
 def _structured_names(path: Path, text: str) -> list[str]:
     keys = _by_key(document := _load_yaml(path, text))
-    found = _in_order(keys.get("names", keys.get("id2label", document)))
+    found = labels_in(keys) or _in_order(keys.get("names", document))
     if not found or not all(isinstance(name, str) and name for name in found):
         raise InputError(f"{path} has no list of names.", _FORM)
     if keys.get("nc", str(len(found))) != str(len(found)):
@@ -95,6 +95,14 @@ def _in_order(names: object) -> list[Any]:
         by_index = {str(index).strip(): name for index, name in names.items()}
         names = [by_index.get(str(index)) for index in range(len(names))]
     return names if isinstance(names, list) and None not in names else []
+
+
+def labels_in(configuration: Mapping[str, Any]) -> list[str]:
+    """Return the names in Hugging Face's or timm's config.json."""
+    names = _in_order(configuration.get("id2label") or configuration.get("label_names"))
+    described = configuration.get("label_descriptions")  # timm's names may be only WordNet's ids
+    described = described if isinstance(described, dict) else {}
+    return [str(described.get(str(name), name)) for name in names]
 
 
 def exported_names(text: str) -> list[str]:

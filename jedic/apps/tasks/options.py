@@ -1,13 +1,15 @@
-"""Application options: read them from text, check them, and fill in the defaults."""
+"""Application options: read them from text, and give them their types."""
 
 from __future__ import annotations
 
 import math
-from typing import Any, Mapping, Sequence, Tuple
+from typing import Any, Collection, Mapping, Sequence, Tuple, TypeVar
 
 import msgspec
 
 from jedic.errors import InputError, choose
+
+S = TypeVar("S", bound=msgspec.Struct)
 
 
 def parse_options(pairs: Sequence[str]) -> dict[str, str]:
@@ -20,21 +22,28 @@ def parse_options(pairs: Sequence[str]) -> dict[str, str]:
     return {key.strip(): value for key, _, value in (pair.partition("=") for pair in pairs)}
 
 
-def settle(
-    defaults: Mapping[str, Any], given: Mapping[str, Any], types: Mapping[str, Any]
-) -> dict[str, Any]:
-    """Return every option in its own type: that in `types`, or else that of its default."""
-    if given and not defaults:
+def canonical(given: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
+    """Return options under their own names, however those were typed."""
+    if given and not known:
         raise InputError(
             f"bare tensors have no option {next(iter(given))!r}.", "Name an application with --app."
         )
-    options = dict(defaults)
-    for key, value in given.items():
-        options[choose("application option", key.replace("-", "_"), defaults)] = value
     return {
-        key: _convert(key, value, types.get(key) or _type_of(defaults[key]))
-        for key, value in options.items()
+        choose("application option", key.replace("-", "_"), known): value
+        for key, value in given.items()
     }
+
+
+def typed(struct: S, options: Mapping[str, Any]) -> S:
+    """Return a struct with those of the options that are its fields, each in its field's type."""
+    types = {field.name: field.type for field in msgspec.structs.fields(struct)}
+    own = {key: _convert(key, value, types[key]) for key, value in options.items() if key in types}
+    return msgspec.structs.replace(struct, **own)
+
+
+def like_defaults(defaults: Mapping[str, Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options that have these defaults, each in the type of its default."""
+    return {key: _convert(key, options.get(key, x), _type_of(x)) for key, x in defaults.items()}
 
 
 def _type_of(default: object) -> Any:

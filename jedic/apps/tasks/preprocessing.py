@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple, Tuple
+from typing import Any, Literal, Mapping, NamedTuple, Tuple
 
 import cv2
 import msgspec
@@ -14,7 +14,24 @@ from jedic.arrays import Array
 from jedic.runtime.cuda.regions import INTERPOLATIONS, RegionTable
 from jedic.runtime.frames import ImageShape, Region
 
-IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+LEVELS = ("scale", "mean", "std")  # the options of which any one settles the pre-processing
+UNIT: Mapping[str, Any] = {"scale": 1 / 255, "mean": 0, "std": 1}
+IMAGENET = {**UNIT, "mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+INCEPTION = {**UNIT, "mean": 0.5, "std": 0.5}
+CLIP = {
+    **UNIT,
+    "mean": (0.48145466, 0.4578275, 0.40821073),
+    "std": (0.26862954, 0.26130258, 0.27577711),
+}
+PRESETS = {
+    "imagenet": IMAGENET,
+    "inception": INCEPTION,
+    "clip": CLIP,
+    "unit": UNIT,
+    "bytes": {**UNIT, "scale": 1},
+}
+# How torchvision scales a picture for a classifier, before it cuts the centre out.
+TORCHVISION = {"interpolation": "pillow-bilinear", "crop_rounding": "even", "decode": "full"}
 
 _OPENCV_FILTERS = {
     "linear": cv2.INTER_LINEAR,
@@ -34,9 +51,11 @@ class Preprocessing(msgspec.Struct, frozen=True, kw_only=True):
 
     resize: Literal["stretch", "letterbox", "letterbox-corner", "crop", "stretch-crop"] = "stretch"
     crop_base: Annotated[int, msgspec.Meta(ge=0, le=_WARP_SIDE)] = 0  # the size before cropping
+    crop_rounding: Literal["down", "even"] = "down"  # of a margin that ends in half a pixel
     interpolation: Literal[
-        "linear", "area", "cubic", "nearest", "darknet", "pillow-bilinear", "pillow-bicubic"
-    ] = "linear"
+        "linear", "area", "cubic", "nearest", "darknet",
+        "pillow-bilinear", "pillow-bicubic", "pillow-nearest", "pillow-lanczos",
+    ] = "linear"  # fmt: skip
     pad: Annotated[float, msgspec.Meta(ge=0, le=255)] = 114.0
     channels: Literal["rgb", "bgr"] = "rgb"
     scale: _Positive = 1 / 255
@@ -112,7 +131,8 @@ class Preprocessor:
         if self.settings.resize == "letterbox-corner":
             return 0, 0, across, down
         spare = self.layout.width - across, self.layout.height - down
-        return int(spare[0] / 2), int(spare[1] / 2), across, down
+        whole = round if self.settings.crop_rounding == "even" else int
+        return whole(spare[0] / 2), whole(spare[1] / 2), across, down
 
     def write(self, image: Image, tensor: Array) -> Placement:
         rectangle = self.rectangle(image.width, image.height)
@@ -188,6 +208,15 @@ def keep_shape(width: int, height: int, across: int, down: int, *, cover: bool) 
     return max(1, width * down // height), down
 
 
+def resize_with_pillow(pixels: Array, across: int, down: int, interpolation: str) -> Array:
+    import PIL.Image
+
+    resample = PIL.Image.Resampling[interpolation.split("-")[1].upper()]
+    # Pillow rounds between its passes, and its releases differ in which comes first.
+    narrowed = PIL.Image.fromarray(pixels).resize((across, len(pixels)), resample)
+    return np.asarray(narrowed.resize((across, down), resample))
+
+
 def _resize(
     pixels: Array, across: int, down: int, interpolation: str, into: Array | None = None
 ) -> Array:
@@ -196,10 +225,7 @@ def _resize(
     if (width, height) == (across, down):
         return pixels
     if interpolation.startswith("pillow"):
-        import PIL.Image
-
-        resample = PIL.Image.Resampling[interpolation.split("-")[1].upper()]
-        return np.asarray(PIL.Image.fromarray(pixels).resize((across, down), resample))
+        return resize_with_pillow(pixels, across, down, interpolation)
     if interpolation == "darknet" and max(width, height) < _WARP_SIDE:
         # Bilinear with the corner pixels aligned, where cv2.resize aligns the outer edges.
         steps = np.eye(2, 3) * [

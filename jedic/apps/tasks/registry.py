@@ -1,178 +1,242 @@
-"""Choose a model's application when it is compiled, and open it again from a bundle."""
+"""Give a model its task when it is compiled, and open a bundle's task as an application."""
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import shlex
-from contextlib import suppress
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Mapping, NamedTuple, Sequence
 
-import msgspec
+from msgspec.structs import replace
 
-from jedic import migrations
-from jedic.apps.tasks.application import Application, BareTensors, Signature, Tensors
-from jedic.apps.tasks.centernet import CenterNet
-from jedic.apps.tasks.classify import Classify
-from jedic.apps.tasks.darknet import Yolo, YoloHeads
-from jedic.apps.tasks.dense import Depth, Enhance, Segment
-from jedic.apps.tasks.detector import Detector
-from jedic.apps.tasks.detr import Detr, RfDetr, RtDetr
-from jedic.apps.tasks.evidence import known_preprocessing, read_metadata
-from jedic.apps.tasks.exported import (
-    DarknetOnnx,
-    DeepStreamYolo,
-    EndToEnd,
-    Table,
-    YoloV5,
-    YoloV8,
-    YoloX,
+from jedic.apps.tasks import sources
+from jedic.apps.tasks.application import Application
+from jedic.apps.tasks.evidence import Signature
+from jedic.apps.tasks.families import (
+    FAMILIES,
+    NEUTRAL,
+    Match,
+    evident_matches,
+    flags_for,
+    full_name,
+    match_of,
+    matches_of,
 )
-from jedic.apps.tasks.features import Extract
-from jedic.apps.tasks.names import coco_names, exported_names, read_names
-from jedic.apps.tasks.table import TableDetector
-from jedic.apps.tasks.task import Task
-from jedic.bundle.manifest import TensorSpec
-from jedic.errors import InputError, choose, listed
-from jedic.extensions import import_class, installed
+from jedic.apps.tasks.names import coco_names, read_names
+from jedic.apps.tasks.options import canonical, like_defaults, typed
+from jedic.apps.tasks.preprocessing import LEVELS, Preprocessing
+from jedic.apps.tasks.sources import Preprocess, Source
+from jedic.apps.tasks.storing import task_of
+from jedic.apps.tasks.task import BoxTable, Outputs, Task
+from jedic.bundle.manifest import Manifest
+from jedic.errors import InputError, listed
 from jedic.files import StrPath
 
-ENTRY_POINTS = "jedic.applications"
 SCORING_THRESHOLD = 0.005  # AP is the area under a curve that runs down to unlikely boxes
-
-BUILT_IN: dict[str, type[Application]] = {
-    "yolo": Yolo,
-    "yolo-heads": YoloHeads,
-    "yolov5": YoloV5,
-    "yolov8": YoloV8,
-    "yolox": YoloX,
-    "end2end": EndToEnd,
-    "deepstream-yolo": DeepStreamYolo,
-    "darknet-onnx": DarknetOnnx,
-    "detr": Detr,
-    "rtdetr": RtDetr,
-    "rfdetr": RfDetr,
-    "table": Table,
-    "centernet": CenterNet,
-    "classify": Classify,
-    "segment": Segment,
-    "depth": Depth,
-    "enhance": Enhance,
-    "features": Extract,
-    "tensors": BareTensors,
-}
-_ALIASES = {
-    "yolov6": "yolov5", "yolov7": "yolov5", "yolov9": "yolov8", "yolo11": "yolov8",
-    "yolov10": "end2end", "yolo26": "end2end", "dfine": "rtdetr", "deim": "rtdetr",
-}  # fmt: skip
-_NEUTRAL = ("table", "enhance", "features", "tensors")  # they claim nothing about the model
 
 _log = logging.getLogger(__name__)
 
 
-def configure(
-    inputs: Sequence[TensorSpec],
-    outputs: Sequence[TensorSpec],
-    metadata: Mapping[str, Any],
-    properties: Mapping[str, str],
-    *,
-    app: str | None = None,
-    names: StrPath | Sequence[str] | None = None,
-    options: Mapping[str, Any] | None = None,
-    traits: Mapping[str, Any] | None = None,
-    probe: Callable[[], Tensors] = dict,
-) -> dict[str, Any] | None:
-    """Return the settings to store with a model, or None if it runs on bare tensors.
+class Request(NamedTuple):
+    """What the user says of a model, with --app, --preprocess, --app-option and --names."""
 
-    `traits` are the facts that its graph shows, and `probe` runs it on a generated picture.
-    """
-    if embedded := metadata.get("application"):  # by convert --embed
-        opened = open_application(embedded, inputs, outputs, app=app, options=options, names=names)
-        return storable({**embedded, "options": opened.options, "names": opened.names})
-    facts = {**read_metadata(metadata, properties), **(traits or {})}
-    model = Signature(inputs, outputs, facts, probe)
-    name = _confirm(_canonical(app), model) if app else _recognise(model)
-    application = _create(name, model, options or {})
-    if name == "tensors":
-        if names is not None:
+    app: str | None = None
+    preprocess: Preprocess = None
+    options: Mapping[str, Any] | None = None
+    names: StrPath | Sequence[str] | None = None
+
+    @property
+    def keys(self) -> set[str]:
+        return {key.strip().lower().replace("-", "_") for key in self.options or ()}
+
+    @property
+    def has_levels(self) -> bool:
+        return bool(self.preprocess or self.keys.intersection(LEVELS))
+
+
+UNASKED = Request()
+
+
+def choose_task(model: Signature, carried_names: Sequence[str], request: Request) -> Task:
+    """Return the task of a model that is being compiled, whose file has these class names."""
+    if configuration := sources.named_file(request.preprocess):
+        model = dataclasses.replace(model, configuration=configuration)
+    match = _confirmed(model, request) if request.app else _recognised(model, request)
+    app = _opened(match, _task(match, request))
+    if match.name == "tensors":
+        if request.names is not None:
             raise InputError("bare tensors have no class names.", "Name an application with --app.")
-        return None
-    if not app and name == "features":
-        _log.info("no application fits the outputs, so a run gives them as they are; see --app.")
-    elif not app and "darknet" not in model.facts:
-        _log.info(
-            "the outputs look like those of the %s application%s; --app overrides that.",
-            name,
-            f" ({application.table.columns})" if isinstance(application, TableDetector) else "",
+        return app.task
+    if not request.app:
+        _announce(app.task)
+    if (names := request.names) is None:
+        is_told = model.configuration and sources.heeds_configuration(match) and app.kind != "other"
+        carried = carried_names or (
+            model.configuration.names if model.configuration and is_told else []
         )
-    if names is None:
-        carried = metadata.get("class_names") or exported_names(properties.get("names", ""))
-        names = carried if application.classes in (0, len(carried)) else []
-        if carried and not names and isinstance(application, TableDetector):
+        names = carried if app.classes in (0, len(carried)) else []
+        if carried and not names and isinstance(app.decoder, BoxTable):
             _log.warning(
                 "the model names %s, but its outputs are read as %d classes. If other columns are "
                 "among the scores, say which with --app-option columns=...; else give --names.",
                 listed(carried, 3),
-                application.classes,
+                app.classes,
             )
-    _give_names(application, names)
-    basis = _basis(name, model, options or {})
-    return storable(Task(name, application.options, list(application.names), facts, basis))
-
-
-def storable(settings: object) -> dict[str, Any]:
-    stored: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(settings))
-    return stored
-
-
-def read_task(settings: Mapping[str, Any]) -> Task:
-    try:
-        return msgspec.convert(settings, Task)
-    except msgspec.ValidationError as error:
-        raise InputError(
-            f"the bundle's application settings are damaged: {error}.", "Compile the model again."
-        ) from None
+    return replace(app.task, names=_fitting_names(app, names))
 
 
 def open_application(
-    settings: Mapping[str, Any] | None,
-    inputs: Sequence[TensorSpec],
-    outputs: Sequence[TensorSpec],
-    *,
-    app: str | None = None,
-    options: Mapping[str, Any] | None = None,
-    names: StrPath | Sequence[str] | None = None,
-    scoring: bool = False,
+    manifest: Manifest, request: Request = UNASKED, *, scoring: bool = False
 ) -> Application:
-    """Open the application of `settings`, or `app` in its place, with `options` laid over it.
+    """Open a bundle's application, or `request.app` in its place, with the rest laid over it.
 
-    A class that only the settings name is never imported: they may be a stranger's.
+    A class that only the bundle names is never imported: it may be a stranger's.
     """
-    stored = read_task(settings or {"name": "tensors"})
-    stored.options = migrations.application_options(stored.name, stored.options)
-    name = _canonical(app) if app else stored.name
-    if not app and ":" in name:
+    stored = task_of(manifest)
+    is_bare = stored.name == "tensors" and request.has_levels
+    name = full_name(request.app or ("features" if is_bare else stored.name))
+    if not request.app and ":" in name:
         raise InputError(
             f"this bundle's application is the Python class {name}, which is not run unasked.",
             f"If you trust that code, add: --app {shlex.quote(name)}",
         )
     # The same class may have moved, as from a laptop to the board.
-    same = name.rpartition(":")[2] == stored.name.rpartition(":")[2]
-    model, options = Signature(inputs, outputs, stored.facts), options or {}
-    if (embedding := stored.embedding) is not None and name != "tensors":
-        model = Signature(embedding.inputs, embedding.outputs, stored.facts, embedding=embedding)
-        if not same:
-            raise _compiled_in(f"the application {stored.name}")
-    application = _create(name, model, options, stored.options if same else {}, scoring=scoring)
-    if model.embedding is not None:
-        now = storable(application.options)
-        if changed := [key for key in model.embedding.fixed if now[key] != stored.options[key]]:
-            raise _compiled_in(f"the option {changed[0]}")
-    if not same and application.takes_images:
-        _log.info(Task(name, application.options, basis=_basis(name, model, options)).describe())
-    if names is None and application.classes in (0, len(stored.names)):
-        names = stored.names
-    _give_names(application, [] if names is None else names)
-    return application
+    if name.rpartition(":")[2] == stored.name.rpartition(":")[2]:
+        match = matches_of(name, stored.model)[0]
+        task = replace(_task(match, request, stored), embedding=stored.embedding)
+    elif stored.embedding is None or name == "tensors":
+        model = Signature(manifest.inputs, manifest.outputs, stored.model.evidence).without([])
+        task = _in_place_of(stored, match := match_of(name, model, request.keys), request)
+    else:
+        raise _compiled_in(f"the application {stored.name}")
+    for key in task.embedding.fixed if task.embedding else ():
+        if task.options[key] != stored.options[key]:
+            raise _compiled_in(f"the option {key}")
+    if scoring and match.application.kind == "detection" and "threshold" not in request.keys:
+        task = replace(task, decoder=typed(task.decoder, {"threshold": SCORING_THRESHOLD}))
+    app, names = _opened(match, task), request.names
+    if names is None:
+        names = stored.names if app.classes in (0, len(stored.names)) else ()
+    app.task = replace(task, names=_fitting_names(app, names))
+    app.names = list(app.task.names)
+    return app
+
+
+def _in_place_of(stored: Task, match: Match, request: Request) -> Task:
+    """Another application keeps the bundle's pre-processing, unless it knows its own."""
+    task = _task(match, request)
+    if not task.is_settled and stored.preprocessing is not None:
+        task = _task(match, request, replace(stored, decoder=Outputs(), own_options={}))
+    if task.preprocessing is not None and task.is_settled:
+        _log.info(task.describe())
+    return task
+
+
+def _task(match: Match, request: Request, kept: Task | None = None) -> Task:
+    """Lay over what is known of a model what a bundle has `kept`, and over that the request."""
+    name, application, model, reading = match
+    pictures = Preprocessing.__struct_fields__ if application.takes_images else ()
+    shared = (*pictures, *reading.decoder.__struct_fields__)
+    defaults = application.all_defaults()
+    own = {key: value for key, value in defaults.items() if key not in shared}
+
+    known = sources.known_of(match) if pictures else Source(defaults)
+    why_not = model.configuration.why_not() if model.configuration else sources.UNTOLD
+    if kept is not None:
+        basis = (kept.basis or "as stored") if kept.is_settled else ""
+        known, why_not = Source({**known.options, **kept.settled_options}, basis), kept.basis
+    is_habit = not known.basis and name in ("classify", "features")
+    flagged, basis = sources.of_flag(request.preprocess, model, known.options if is_habit else None)
+    known = known.under(Source(canonical(flagged, pictures), basis))
+    given = canonical(request.options or {}, [*shared, *own])
+    options, basis = known.under(Source(given, "as given" * any(key in given for key in LEVELS)))
+    return Task(
+        name=name,
+        model=model,
+        preprocessing=typed(Preprocessing(), options) if pictures else None,
+        decoder=typed(reading.decoder, options),
+        own_options=like_defaults(own, options),
+        is_built_in=name in FAMILIES,
+        is_settled=bool(basis) or not pictures,
+        basis=basis or why_not * bool(pictures),
+    )
+
+
+def _opened(match: Match, task: Task) -> Application:
+    app = match.application(task)
+    unfilled = len(task.model.inputs) - 1 - len(app.constant_inputs())
+    if unfilled and task.is_built_in and app.takes_images:
+        raise task.model.mismatch("a model whose only input is the image")
+    return app
+
+
+def _fits(match: Match) -> bool:
+    """What only a configuration suggests must have its number of classes."""
+    try:
+        classes = _opened(match, _task(match, UNASKED)).classes
+    except InputError:
+        return False
+    named = match.model.configuration.classes if match.model.configuration else 0
+    return match.reading.is_evident or not (classes and named) or classes in (named, max(named, 2))
+
+
+def _recognised(model: Signature, request: Request) -> Match:
+    matches = evident_matches(model, _fits)
+    if len(matches) == 1:
+        return matches[0]
+    if len({match.name for match in matches}) == 1 and request.options:
+        return match_of(matches[0].name, matches[0].model, request.keys)
+    if matches:
+        _log.warning(
+            "the outputs can be read in more than one way, so no application was chosen. Give %s.",
+            flags_for(matches),
+        )
+    # The outputs mean nothing that we know, but it may be known how the model takes its pictures.
+    told = sources.of_metadata(model).under(sources.of_configuration(model, model.configuration))
+    is_known = told.basis and not matches and len(model.inputs) == 1
+    return match_of("features" if is_known or request.has_levels else "tensors", model)
+
+
+def _confirmed(model: Signature, request: Request) -> Match:
+    """Refuse a choice that the model's metadata contradicts."""
+    name = full_name(request.app or "")
+    is_judged = model.evidence.task and name in FAMILIES and name not in NEUTRAL
+    fitting = [match.name for match in evident_matches(model, _fits)] if is_judged else []
+    if fitting and name not in fitting:
+        raise InputError(
+            f"--app {name} contradicts the model, whose metadata (task: {model.evidence.task}) and "
+            f"outputs are those of {fitting[0]}.",
+            "Leave --app out, or describe the outputs yourself with --app table.",
+        )
+    return match_of(name, model, request.keys)
+
+
+def _announce(task: Task) -> None:
+    if task.name == "features":
+        _log.info("no application fits the outputs, so a run gives them as they are; see --app.")
+    elif not task.model.evidence.darknet:
+        _log.info(
+            "the outputs look like those of the %s application%s; --app overrides that.",
+            task.name,
+            f" ({task.decoder.columns})" if isinstance(task.decoder, BoxTable) else "",
+        )
+
+
+def _fitting_names(app: Application, names: StrPath | Sequence[str]) -> tuple[str, ...]:
+    given = read_names(names)
+    if not given and app.kind == "detection":
+        given = coco_names(app.classes)
+    if app.kind == "classification" and (len(given), app.classes) == (1000, 1001):
+        given.insert(0, "background")
+    if (len(given), app.classes) == (80, 91):  # DETR's classes are COCO's ids
+        given = coco_names(91, given)
+    if given and app.classes not in (0, len(given)):
+        where = "the list" if isinstance(names, (list, tuple)) else names
+        raise InputError(
+            f"{where} has {len(given)} names, but the model has {app.classes} classes.",
+            "Give one name for each class, in the model's order.",
+        )
+    return tuple(given)
 
 
 def _compiled_in(what: str) -> InputError:
@@ -180,110 +244,3 @@ def _compiled_in(what: str) -> InputError:
         f"{what} cannot be changed, as --embed has made it a part of the graph.",
         "Give the change to jedic compile, with the model as it was before --embed.",
     )
-
-
-def _create(
-    name: str,
-    model: Signature,
-    options: Mapping[str, Any],
-    stored: Mapping[str, Any] | None = None,
-    *,
-    scoring: bool = False,
-) -> Application:
-    kind = _find(name)
-    lowered = {"threshold": SCORING_THRESHOLD} if scoring and issubclass(kind, Detector) else {}
-    known = known_preprocessing(model)[0] if name in BUILT_IN and kind.takes_images else {}
-    application = kind(model, {**known, **(stored or {}), **lowered, **options})
-    if name in BUILT_IN and not _fills_every_input(application):
-        raise application.mismatch("a model whose only input is the image")
-    return application
-
-
-def _fills_every_input(application: Application) -> bool:
-    constants = application.constants if isinstance(application, TableDetector) else ()
-    return not application.takes_images or len(application.model.inputs) == 1 + len(constants)
-
-
-def _readings(model: Signature) -> list[str]:
-    """Return the applications that the model may be meant for."""
-    if model.layout is None or not model.outputs:
-        return []
-    fitting = []
-    for name in (name for name, kind in BUILT_IN.items() if kind.recognises(model)):
-        with suppress(InputError):
-            _create(name, model, {})
-            fitting.append(name)
-    return fitting
-
-
-def _recognise(model: Signature) -> str:
-    fitting = _readings(model)
-    if len(fitting) > 1:
-        _log.warning(
-            "the outputs can be read in more than one way, so no application was chosen. Give %s.",
-            " or ".join(f"--app {name}" for name in fitting),
-        )
-    # An edited tail means nothing known, but the model still wants its pictures as it did.
-    is_edited = not fitting and len(model.inputs) == 1 and {"darknet", "task"} & model.facts.keys()
-    if is_edited and known_preprocessing(model)[1]:
-        return "features"
-    return fitting[0] if len(fitting) == 1 else "tensors"
-
-
-def _confirm(name: str, model: Signature) -> str:
-    """Refuse a choice that the model's metadata contradicts."""
-    is_judged = "task" in model.facts and name in BUILT_IN and name not in _NEUTRAL
-    if is_judged and (fitting := _readings(model)) and name not in fitting:
-        raise InputError(
-            f"--app {name} contradicts the model, whose metadata (task: {model.facts['task']}) and "
-            f"outputs are those of {fitting[0]}.",
-            "Leave --app out, or describe the outputs yourself with --app table.",
-        )
-    return name
-
-
-def _basis(name: str, model: Signature, options: Mapping[str, Any]) -> str:
-    """Say where the pre-processing came from."""
-    if {"scale", "mean", "std"} & options.keys():
-        return "as given"
-    if name not in BUILT_IN:
-        return "the application's own"
-    return known_preprocessing(model)[1] or (
-        f"a guess, from what is usual for {name}: if the model was trained otherwise, "
-        "set channels, scale, mean and std with --app-option"
-    )
-
-
-def _give_names(application: Application, names: StrPath | Sequence[str]) -> None:
-    given = read_names(names)
-    if not given and isinstance(application, Detector):
-        given = coco_names(application.classes)
-    if isinstance(application, Classify) and (len(given), application.classes) == (1000, 1001):
-        given.insert(0, "background")
-    if (len(given), application.classes) == (80, 91):  # DETR's classes are COCO's ids
-        given = coco_names(91, given)
-    if given and application.classes not in (0, len(given)):
-        where = "the list" if isinstance(names, (list, tuple)) else names
-        raise InputError(
-            f"{where} has {len(given)} names, but the model has {application.classes} classes.",
-            "Give one name for each class, in the model's order.",
-        )
-    application.names = given
-
-
-def _canonical(name: str) -> str:
-    name = name.strip()
-    if ":" in name:
-        return name
-    if name.lower() not in (*BUILT_IN, *_ALIASES):
-        return choose("application", name, [*BUILT_IN, *installed(ENTRY_POINTS)])
-    return _ALIASES.get(name.lower(), name.lower())
-
-
-def _find(name: str) -> type[Application]:
-    name = _canonical(name)
-    if name in BUILT_IN:
-        return BUILT_IN[name]
-    path = name if ":" in name else installed(ENTRY_POINTS)[name]
-    kind: type[Application] = import_class(path, Application, "application")
-    return kind

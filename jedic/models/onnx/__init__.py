@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from pathlib import Path
 
-import onnx
+import msgspec
 
+from jedic.apps.tasks.configuration import Configuration, find_configuration
 from jedic.errors import InputError, first_line
 from jedic.ir import Graph, stored
-from jedic.ir.graph import Origin
+from jedic.ir.graph import CONFIGURATION, Origin
 from jedic.ir.nodes import is_static
 from jedic.ir.wire import read_model
+from jedic.models.declared import is_fixed
 from jedic.models.input_shapes import Shapes, fix_inputs
 from jedic.models.onnx.opset import convert_opset
 from jedic.models.onnx.reading import import_graph
@@ -19,11 +21,17 @@ from jedic.models.onnx.windows import settle_windows
 
 def load_onnx(path: Path, shapes: Shapes, batch: int | None) -> Graph:
     model, weights = read_model(path)
+    is_ours = any(entry.key == stored.KEY for entry in model.metadata_props)
+    configuration = None if is_ours else find_configuration(path)
     try:
         graph = import_graph(path.name, model, weights)
+        if configuration is not None:
+            graph.metadata[CONFIGURATION] = msgspec.to_builtins(configuration)
+            shapes = shapes or _trained_shape(graph, configuration)
         batches = None
-        # Either numbers the layers, before anything is rewritten.
-        if shapes or batch or not _has_settled_inputs(model, graph):
+        # Either numbers the layers, before anything is rewritten. Exporters write a size of 0 for
+        # "any", but a stage of ours may be handed an empty tensor.
+        if shapes or batch or not (is_ours and all(map(is_static, graph.inputs))):
             batches = fix_inputs(graph, shapes, batch)
         else:
             graph.refresh()
@@ -42,7 +50,10 @@ def load_onnx(path: Path, shapes: Shapes, batch: int | None) -> Graph:
     return graph
 
 
-def _has_settled_inputs(model: onnx.ModelProto, graph: Graph) -> bool:
-    """Exporters write a size of 0 for "any", but a stage of ours may be handed an empty tensor."""
-    is_ours = any(entry.key == stored.KEY for entry in model.metadata_props)
-    return is_ours and all(map(is_static, graph.inputs))
+def _trained_shape(graph: Graph, configuration: Configuration) -> Shapes:
+    """Give a picture whose height and width are open the size that its processor makes."""
+    shape = [*(graph.inputs[0].shape or ())] if graph.inputs else []
+    if configuration.size is None or len(shape) != 4 or any(map(is_fixed, shape[2:])):
+        return {}
+    batch, channels = (size if is_fixed(size) else usual for size, usual in zip(shape, (1, 3)))
+    return {graph.inputs[0].name: (batch, channels, *configuration.size)}

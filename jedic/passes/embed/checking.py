@@ -10,9 +10,9 @@ import numpy as np
 
 from jedic.apps import Application, Image
 from jedic.apps.results import Detections
-from jedic.apps.tasks.application import Tensors
-from jedic.apps.tasks.detector import Detector, read_tail
+from jedic.apps.tasks.detector import Detector, as_detector, read_tail
 from jedic.apps.tasks.embedding import CLASS_MAP
+from jedic.apps.tasks.evidence import Tensors
 from jedic.apps.tasks.preprocessing import Placement, Preprocessor
 from jedic.arrays import Array, relative_error
 from jedic.ir import Graph
@@ -49,8 +49,8 @@ def head_error(
 
 def tail_error(app: Application, expected: Tensors, embedded: Application, found: Tensors) -> float:
     """Return how far one image's results are apart, in a way that ties do not disturb."""
-    if isinstance(app, Detector):
-        return _candidates_error(app, expected, read_tail(found, -np.inf)[0][:_COMPARED])
+    if detector := as_detector(app):
+        return _candidates_error(detector, expected, read_tail(found, -np.inf)[0][:_COMPARED])
     size = app.layout.width, app.layout.height
     whole = Placement(*size, 0, 0, *size)
     exact, result = app.postprocess(whole, expected), embedded.postprocess(whole, found)

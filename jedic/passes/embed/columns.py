@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, Sequence
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -12,23 +12,18 @@ from jedic.ir import Builder
 from jedic.ir.nodes import attributes, is_float, is_op, is_static, producer
 
 
-class Decoded(NamedTuple):
-    """Tables with a row for each box, in the input's pixels."""
-
-    corners: gs.Tensor
-    scores: gs.Tensor  # a column for each class, or one where `classes` says which
-    best_class: bool = False  # a box counts once, and not for each class
-    classes: gs.Tensor | None = None
-    masks: gs.Tensor | None = None
-    keypoints: gs.Tensor | None = None  # batch x points x 3 x rows
-    angles: gs.Tensor | None = None
-
-
 class Columns:
     """It looks through those of the model's own last nodes that `may_move`, so that they can go."""
 
     def __init__(self, new: Builder, may_move: Callable[[gs.Node], bool]) -> None:
-        self.new, self.op, self.may_move = new, new.op, may_move
+        self.new, self.may_move = new, may_move
+        self.op: Callable[..., gs.Tensor] = new.op
+        self.ops: Callable[..., Sequence[gs.Tensor]] = new.ops
+
+    @staticmethod
+    def table(rows: Array) -> Array:
+        """Return a constant table of values that NumPy holds as rows x columns, or as one row."""
+        return np.ascontiguousarray(np.atleast_2d(rows).T[None], np.float32)
 
     def is_new(self, node: gs.Node) -> bool:
         return any(node is own for own in self.new.nodes)
@@ -102,8 +97,3 @@ class Columns:
         if node is None or not is_op(node, op) or not self.may_move(node):
             return None
         return node if all(map(is_static, node.inputs)) else None
-
-
-def as_table(rows: Array) -> Array:
-    """Return a constant table of values that NumPy holds as rows x columns, or as one row."""
-    return np.ascontiguousarray(np.atleast_2d(rows).T[None], np.float32)

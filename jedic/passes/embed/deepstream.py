@@ -7,18 +7,15 @@ from typing import NamedTuple
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from jedic.apps import Application
+from jedic.apps import Application, Detector
 from jedic.apps.tasks import embedding as names
-from jedic.apps.tasks.classify import Classify
+from jedic.apps.tasks.detector import as_detector
 from jedic.apps.tasks.preprocessing import Preprocessor, Rectangle
-from jedic.apps.tasks.table import TableDetector
 from jedic.errors import InputError
 from jedic.ir import Graph
 from jedic.ir.nodes import is_op
-from jedic.passes.embed.columns import Columns
 from jedic.passes.embed.driver import compute_in_fp32, name_outputs
-from jedic.passes.embed.tables import decode_table
-from jedic.passes.embed.tails import USUAL_CANDIDATES, best_candidates, build_tail, probabilities
+from jedic.passes.embed.tails import TailBuilder
 from jedic.passes.int8.scheme import RANGES
 
 
@@ -34,7 +31,7 @@ class Feed(NamedTuple):
 
 def feed_of(app: Application) -> Feed:
     """DeepStream cannot crop, so it is asked for the size before cropping."""
-    own, embedding = app.preprocessor, app.model.embedding
+    own, embedding = app.preprocessor, app.task.embedding
     size = own.layout.width, own.layout.height
     network = Preprocessor(own.settings, app.layout, "float32")
     place = 0, 0, *size
@@ -81,26 +78,26 @@ def add_head(graph: Graph, app: Application) -> None:
 def add_tail(graph: Graph, app: Application) -> None:
     """End in a classifier's probabilities, or in the outputs of NvDsInferParseCustomTfSSD."""
     with graph.append() as new:
-        columns = Columns(new, lambda node: any(node is own for own in new.nodes))
-        if isinstance(app, Classify):
-            outputs = {"class_probabilities": new.op("Identity", _classes(columns, graph, app))}
+        columns = TailBuilder(graph, new, lambda node: any(node is own for own in new.nodes))
+        if (detector := as_detector(app)) is None:
+            outputs = {"class_probabilities": new.op("Identity", _classes(columns, app))}
         else:
-            outputs = _detections(columns, _candidates(columns, graph, app), feed_of(app).place)
+            outputs = _detections(columns, _candidates(columns, detector), feed_of(app).place)
     compute_in_fp32(new.nodes)
     name_outputs(graph, outputs)
     graph.refresh()
 
 
 def _has_tail(app: Application) -> bool:
-    return app.model.embedding is not None and app.model.embedding.has_tail
+    return app.task.embedding is not None and app.task.embedding.has_tail
 
 
-def _classes(columns: Columns, graph: Graph, app: Classify) -> gs.Tensor:
+def _classes(columns: TailBuilder, app: Application) -> gs.Tensor:
     if not _has_tail(app):
-        return probabilities(columns, graph.tensor(app.model.outputs[0].name), app)
+        return app.decode_in_graph(columns)
     # The best few go back to their places, and the others are 0.
     scores, classes = (
-        columns.reshaped(columns.floats(graph.tensor(name)), -1, 1)
+        columns.reshaped(columns.floats(columns.output(name)), -1, 1)
         for name in (names.TOP_SCORES, names.TOP_CLASSES)
     )
     places = np.arange(app.classes, dtype=np.float32).reshape(1, 1, -1)
@@ -108,28 +105,19 @@ def _classes(columns: Columns, graph: Graph, app: Classify) -> gs.Tensor:
     return columns.op("ReduceMax", spread, axes=[1], keepdims=0)
 
 
-def _candidates(columns: Columns, graph: Graph, app: Application) -> gs.Tensor:
+def _candidates(columns: TailBuilder, app: Detector) -> gs.Tensor:
     if _has_tail(app):
-        return graph.tensor(names.CANDIDATES)
-    if not isinstance(app, TableDetector):
-        tail = build_tail(columns, graph, app, None)
-        assert tail is not None
-        return tail.outputs[names.CANDIDATES]
-    if "image" in app.parts or not all(map(app.rows, app.parts)):
+        return columns.output(names.CANDIDATES)
+    if not app.has_fixed_rows:
         raise InputError(
             "DeepStream needs as many boxes for every image, and this model chooses how many.",
             "Export it without its NMS, and compile that.",
         )
-    decoded = decode_table(columns, graph, app)._replace(masks=None, keypoints=None)
-    if "count" in app.parts:
-        count = columns.reshaped(columns.floats(graph.tensor(app.parts["count"].output)), 1, 1)
-        rows = np.arange(decoded.scores.shape[2], dtype=np.float32).reshape(1, 1, -1)
-        is_valid = columns.op("Greater", count, rows)
-        decoded = decoded._replace(scores=columns.op("Where", is_valid, decoded.scores, -1.0))
-    return best_candidates(columns, decoded, USUAL_CANDIDATES).outputs[names.CANDIDATES]
+    boxes = app.decode_in_graph(columns)._replace(masks=None, keypoints=None)
+    return columns.best_candidates(boxes, None).outputs[names.CANDIDATES]
 
 
-def _detections(columns: Columns, rows: gs.Tensor, place: Rectangle) -> dict[str, gs.Tensor]:
+def _detections(columns: TailBuilder, rows: gs.Tensor, place: Rectangle) -> dict[str, gs.Tensor]:
     """Boxes are top, left, bottom and right, as fractions of the feed."""
     op, (left, top, across, down) = columns.op, place
     boxes = op("Gather", rows, [1, 0, 3, 2], axis=2)

@@ -8,11 +8,11 @@ import onnx_graphsurgeon as gs
 from msgspec.structs import replace
 
 from jedic.apps import Application
-from jedic.apps.tasks.classify import Classify
-from jedic.apps.tasks.detector import Detector
 from jedic.apps.tasks.embedding import Embedding
-from jedic.apps.tasks.preprocessing import Preprocessing
-from jedic.apps.tasks.registry import BUILT_IN, storable
+from jedic.apps.tasks.graph_form import Tail
+from jedic.apps.tasks.preprocessing import LEVELS, Preprocessing
+from jedic.apps.tasks.sources import Preprocess
+from jedic.apps.tasks.storing import read_task, with_task
 from jedic.errors import InputError
 from jedic.files import StrPath
 from jedic.ir import Graph
@@ -20,11 +20,10 @@ from jedic.ir.names import all_tensors
 from jedic.ir.nodes import LAYER, PRECISION, STAGE, is_float, is_op, reads
 from jedic.mapping import Assignment, Precision
 from jedic.options import Options, Recipe
-from jedic.passes.embed.columns import Columns
-from jedic.passes.embed.pixels import RESIZES, take_frames, take_pixels
-from jedic.passes.embed.tails import Tail, build_tail
+from jedic.passes.embed.pixels import INTERPOLATIONS, take_frames, take_pixels
+from jedic.passes.embed.tails import TailBuilder
 from jedic.passes.int8.scheme import MOVES_VALUES
-from jedic.passes.outline import Outline, edges_of, embedding_of, outline
+from jedic.passes.outline import Outline, edges_of, embedding_of, outline, request_in
 from jedic.passes.partition.placement import (
     Phase,
     Placed,
@@ -34,8 +33,8 @@ from jedic.passes.partition.placement import (
     write_placement,
 )
 
-_OF_LEVELS = ("channels", "scale", "mean", "std")
-_OF_RESIZING = ("resize", "crop_base", "interpolation", "pad")
+_OF_LEVELS = ("channels", *LEVELS)
+_OF_RESIZING = ("resize", "crop_base", "crop_rounding", "interpolation", "pad")
 _OF_A_RUN = ("threshold", "nms", "nms_kind", "nms_beta", "max_detections", "coco_ids", "top")
 
 
@@ -50,13 +49,20 @@ def embed(
     frame_size: str | tuple[int, int] | None = None,
     top_k: int | None = None,
     app: str | None = None,
+    preprocess: Preprocess = None,
     app_options: Mapping[str, Any] | None = None,
     names: StrPath | Sequence[str] | None = None,
 ) -> None:
     """Make a graph take BGR bytes and give its few best results. The keywords are `compile`'s."""
-    options = Options(frame_size=frame_size, top_k=top_k)
+    of_task: Any = {
+        "app": app,
+        "preprocess": preprocess,
+        "app_options": app_options,
+        "names": names,
+    }
+    options = Options(frame_size=frame_size, top_k=top_k, **of_task)
     graph.refresh()
-    model = outline(graph, None, app, app_options, names)
+    model = outline(graph, None, request_in(options))
     check_embeddable(model, options)
     # A file shows only the tail's outputs. The model's own stay inside it, for `compile` to find.
     add_ends(graph, model, options, lambda node: top_k is not None)
@@ -73,9 +79,8 @@ def keep_inner_tensors(graph: Graph) -> None:
     spare = [name for name in embedding.spare if name in known]  # the tail may not read them all
     resized = embedding.resized if embedding.resized in known else None
     embedding = replace(embedding, spare=spare, resized=resized)
-    graph.metadata["application"] = storable(
-        {**graph.metadata["application"], "embedding": embedding}
-    )
+    task = replace(read_task(graph.metadata), embedding=embedding)
+    graph.metadata = with_task(graph.metadata, task)
     for tensor in map(graph.tensor, embedding.inner_tensors):
         if not graph.is_output(tensor):
             graph.add_output(tensor)
@@ -95,26 +100,27 @@ def separate_resizing(graph: Graph, assignments: Sequence[Assignment]) -> list[A
 
 
 def check_embeddable(model: Outline, options: Recipe) -> None:
-    app, name = model.app, model.manifest.application_name
-    if app.model.embedding is not None:
+    app, name = model.app, model.app.task.name
+    if app.task.embedding is not None:
         raise InputError("this model has been through --embed already.", "Leave --embed out.")
     if not app.takes_images:
         raise InputError(
             "--embed needs to know how pictures become this model's input, and it has no "
             "application.",
-            "Name one with --app; features leaves the outputs as they are.",
+            "Name one with --app, or give --preprocess to leave the outputs as they are.",
         )
+    app.task.require_settled()
     if app.has_own_preprocess():
         raise InputError(
             f"--embed cannot follow {name}, which has a preprocess method of its own.",
             "Describe the pre-processing by options instead, or leave --embed out.",
         )
-    if options.frame_size and (interpolation := app.options["interpolation"]) not in RESIZES:
+    if options.frame_size and (interpolation := app.options["interpolation"]) not in INTERPOLATIONS:
         raise InputError(
             f"TensorRT cannot resize with interpolation={interpolation}.",
             "Leave --frame-size out, or add: --app-option interpolation=linear",
         )
-    if options.top_k and not (name in BUILT_IN and isinstance(app, (Classify, Detector))):
+    if options.top_k and not (app.task.is_built_in and app.kind in ("classification", "detection")):
         raise InputError(f"--top-k means nothing to the application {name}.", "Leave it out.")
 
 
@@ -141,11 +147,8 @@ def add_ends(
     may_move: Callable[[gs.Node], bool] = lambda node: True,
 ) -> Added:
     """Leave the task, with its embedding, in the metadata. The tail takes in what `may_move`."""
-    manifest, app = model
-    tail = None
-    tail_nodes: list[gs.Node] = []
-    if manifest.application_name in BUILT_IN:  # any other has a postprocess that needs the outputs
-        tail, tail_nodes = _add_tail(graph, app, options.top_k, may_move)
+    (manifest, app), task = model, model.task
+    tail, tail_nodes, spare = _add_tail(graph, app, options.top_k, may_move)
     head_nodes, resized = take_pixels(graph, app.preprocessor), None
     if options.frame_size:
         resizing = take_frames(graph, app.preprocessor, options.frame_size)
@@ -163,32 +166,33 @@ def add_ends(
         has_tail=tail is not None,
         top_k=tail.top_k if tail else 0,
         fixed=fixed,
-        spare=[tensor.name for tensor in tail.spare] if tail else [],
+        spare=[tensor.name for tensor in spare],
         resized=resized and resized.name,
     )
-    task = storable({**manifest.metadata["application"], "embedding": embedding})
-    if isinstance(app, Classify) and tail is not None:
-        task["options"]["top"] = min(app.options["top"], tail.top_k)
-    graph.metadata["application"] = task
+    decoder = replace(task.decoder, **tail.options) if tail else task.decoder
+    graph.metadata = with_task(graph.metadata, replace(task, decoder=decoder, embedding=embedding))
     return Added(head_nodes, tail_nodes)
 
 
 def _add_tail(
     graph: Graph, app: Application, top_k: int | None, may_move: Callable[[gs.Node], bool]
-) -> tuple[Tail | None, list[gs.Node]]:
+) -> tuple[Tail | None, list[gs.Node], list[gs.Tensor]]:
+    """Return it, its nodes, and those of the model's outputs that are kept for the host."""
     last = len(graph.layers) - 1
     with graph.append() as new:
-        columns = Columns(new, lambda node: LAYER not in node.attrs or may_move(node))
-        if (tail := build_tail(columns, graph, app, top_k)) is None:
-            return None, []
+        builder = TailBuilder(graph, new, lambda node: LAYER not in node.attrs or may_move(node))
+        # A user's class has a postprocess that needs the model's own outputs.
+        if not app.task.is_built_in or (tail := app.tail(builder, top_k)) is None:
+            return None, [], []
     for node in new.nodes:
         node.attrs[LAYER] = last
     if tail.top_k:
         compute_in_fp32(new.nodes)
-    if tail.leaves_out_candidates and top_k is None:  # a limit that the user has not asked for
-        tail = tail._replace(spare=[x for x in graph.outputs if tail.outputs.get(x.name) is not x])
-    name_outputs(graph, tail.outputs, tail.spare)
-    return tail, [node for node in new.nodes if node.outputs]  # pruning has taken the others'
+    outputs = {**tail.outputs, **{x: graph.tensor(x) for x in app.model.evidence.unread}}
+    spare = [tensor for tensor in graph.outputs if outputs.get(tensor.name) is not tensor]
+    spare *= tail.loses_detail and top_k is None  # a limit that the user has not asked for
+    name_outputs(graph, outputs, spare)
+    return tail, [node for node in new.nodes if node.outputs], spare  # pruning has taken the others
 
 
 def name_outputs(

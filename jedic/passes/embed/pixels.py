@@ -7,18 +7,21 @@ from typing import Any, Mapping
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from jedic.apps.tasks.preprocessing import Preprocessor
+from jedic.apps.tasks.preprocessing import Preprocessor, resize_with_pillow
 from jedic.arrays import Array
 from jedic.ir import Builder, Graph
 from jedic.ir.nodes import LAYER, is_float, is_op
+from jedic.ir.resampling import resample_axis
 from jedic.passes.int8.scheme import RANGES, is_weighted
 
-RESIZES: Mapping[str, Mapping[str, Any]] = {
+_RESIZES: Mapping[str, Mapping[str, Any]] = {
     "linear": {"mode": "linear", "coordinate_transformation_mode": "half_pixel"},
     "cubic": {"mode": "cubic", "coordinate_transformation_mode": "half_pixel"},
     "darknet": {"mode": "linear", "coordinate_transformation_mode": "align_corners"},
     "nearest": {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"},
 }
+_ANTIALIASED = ("pillow-bilinear", "pillow-bicubic", "pillow-lanczos", "pillow-nearest")
+INTERPOLATIONS = (*_RESIZES, *_ANTIALIASED)
 
 
 def take_pixels(graph: Graph, preprocessor: Preprocessor) -> list[gs.Node]:
@@ -91,9 +94,14 @@ def _fit(new: Builder, x: gs.Variable, preprocessor: Preprocessor) -> gs.Variabl
     settings, layout = preprocessor.settings, preprocessor.layout
     batch, channels, height, width = x.shape
     left, top, across, down = preprocessor.rectangle(width, height)
-    if (across, down) != (width, height):
+    if settings.interpolation in _ANTIALIASED:  # which TensorRT's Resize cannot do
+        for axis, size, scaled in ((3, width, across), (2, height, down)):
+            identity = np.eye(size, dtype=np.float32)
+            weights = resize_with_pillow(identity, size, scaled, settings.interpolation)
+            x = new.op("Clip", new.op("Round", resample_axis(new, x, axis, weights)), 0.0, 255.0)
+    elif (across, down) != (width, height):
         sizes = [batch, channels, down, across]
-        x = new.op("Resize", x, None, None, sizes, **RESIZES[settings.interpolation])
+        x = new.op("Resize", x, None, None, sizes, **_RESIZES[settings.interpolation])
         x = new.op("Clip", x, 0.0, 255.0) if settings.interpolation == "cubic" else x
     before, size = np.array([top, left]), np.array([layout.height, layout.width])
     if (x.shape[2:] > size).any():

@@ -13,24 +13,25 @@ from msgspec.structs import replace
 from jedic.apps import Application
 from jedic.apps.evaluation.agreement import as_truth
 from jedic.apps.evaluation.scorecard import Mark, Marks, Scorecard
-from jedic.apps.tasks.detector import Detector
 from jedic.arrays import Array
 from jedic.bundle.report import Accuracy
 from jedic.ir import Graph
 from jedic.ir.evaluate import open_session
 from jedic.passes.int8.channels import without_factors
 from jedic.passes.int8.samples import Sample, SampleReader
-from jedic.passes.int8.sensitivity import comparable_heads
+from jedic.passes.int8.sensitivity import comparable_heads, what_decides
 from jedic.progress import Step
 
 SIGNAL_TO_NOISE = "signal-to-noise (dB)"
 AT_THE_HEADS = "signal-to-noise at the heads (dB)"
+EXPECTED_AGREEMENT = "top-1 agreement, as the noise at the head predicts it"
 
 # The default loss budgets, by measure. docs/int8.md has the evidence.
 USUAL_BUDGET = 0.1
 _BUDGETS = {"cosine": 0.05 / 3}
 _FOR_OBJECTS = 0.4 / 3
 _AT_A_DETECTORS_HEADS = 0.2  # where most of the noise falls on the background
+_ANSWERS_FOR_NOISE = 0.7  # the share that change, over the noise in a classifier's logits
 _SHARE_OF_A_SCORE = 0.1 / 3  # against labels
 _UNSTEADY = "mIoU"  # in which a class of a few pixels counts like any, however many the images
 _CHANCE_MISSES = 2  # that are forgiven where the cases are too few
@@ -50,8 +51,8 @@ class AccuracyCheck:
 
     def __init__(self, graph: Graph, reader: SampleReader, frames: Sequence[Sample]) -> None:
         self._reader, self._scorer = reader, reader.scorer
-        self._has_task = type(reader.app) is not Application and all(f.is_image for f in frames)
-        self._is_detector = self._has_task and isinstance(reader.app, Detector)
+        self._has_task = reader.app.takes_images and all(f.is_image for f in frames)
+        self._is_detector = self._has_task and reader.app.kind == "detection"
         # A task's outputs may be decoded, and then say little about the noise in what decides them.
         heads = comparable_heads(graph) if self._has_task else []
         self._watched = [tensor.name for tensor in heads or graph.outputs]
@@ -86,8 +87,10 @@ class AccuracyCheck:
             samples=len(noise),
             held_out=held_out,
             interval=(max(low, 0), high),
-            budget=_AT_A_DETECTORS_HEADS if self._is_detector else USUAL_BUDGET,
+            budget=noise_budget(self._reader.app) if self._has_task else USUAL_BUDGET,
         )
+        if self._has_task and self._reader.app.is_shift_invariant:
+            by_noise = _as_changed_answers(by_noise)
         return self._by_task(before, after, by_noise) if before.scores() else by_noise
 
     def _run(
@@ -101,6 +104,7 @@ class AccuracyCheck:
         for inputs, contexts in reader.batches(frames, Step.CHECK):
             found = session.run(inputs)
             plain = [without_factors(t, found[t.name], factors) for t in watched]
+            plain = [what_decides(x, reader.app) for x in plain] if self._has_task else plain
             outputs = {tensor.name: found[tensor.name] for tensor in graph.outputs}
             for index, context in enumerate(contexts):
                 row = reader.row(outputs, index)
@@ -135,6 +139,24 @@ class AccuracyCheck:
             budget=None if measure == _UNSTEADY else budget + forgiven,
             steadier=None if is_steady else by_noise,
         )
+
+
+def _as_changed_answers(by_noise: Accuracy) -> Accuracy:
+    """Put the noise in a classifier's logits in the terms of its budget."""
+    loss, (low, high) = _ANSWERS_FOR_NOISE * by_noise.loss, by_noise.interval or (0, 0)
+    return replace(
+        by_noise,
+        measure=EXPECTED_AGREEMENT,
+        float_score=1.0,
+        int8_score=max(1 - loss, 0),
+        loss=loss,
+        interval=(_ANSWERS_FOR_NOISE * low, _ANSWERS_FOR_NOISE * high),
+    )
+
+
+def noise_budget(app: Application) -> float:
+    """Return the noise that the heads may have by default, over their standard deviation."""
+    return _AT_A_DETECTORS_HEADS if app.kind == "detection" else USUAL_BUDGET
 
 
 def with_budget(measured: Accuracy, max_loss: float | None, *, has_labels: bool) -> Accuracy:

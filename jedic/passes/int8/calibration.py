@@ -16,9 +16,10 @@ from jedic.ir.evaluate import exactness
 from jedic.ir.observing import evaluate
 from jedic.ir.probes import fragile_tensors
 from jedic.ir.work import macs
+from jedic.passes.int8.accuracy import noise_budget
 from jedic.passes.int8.bounds import SIGMOID_RANGE, with_derived_ranges
 from jedic.passes.int8.cache import RangeTable
-from jedic.passes.int8.channels import FIXED, ChannelGroups, gates, scale_channels
+from jedic.passes.int8.channels import FIXED, ChannelGroups, freed_by, obstacles, scale_channels
 from jedic.passes.int8.equalization import Equalization, Equalizer
 from jedic.passes.int8.histograms import METHODS, Histogram
 from jedic.passes.int8.importance import head_results
@@ -71,7 +72,9 @@ class Calibrator:
         self.halves = [half for half in (frames[::2], frames[1::2]) if half]
         self._shown = [augmented(half, self._count // len(self.halves)) for half in self.halves]
         rules = [*map(device_of, graph.nodes)]
-        self._key = content_digest(graph), rules, identities(frames), self._count, exact
+        self._budget = noise_budget(reader.app)
+        samples = identities(frames), self._count
+        self._key = content_digest(graph), rules, samples, exact, self._budget
 
     def calibrate(self, graph: Graph, device_of: DeviceOf, half: int | None = None) -> Calibrated:
         """Equalize a graph like ours, whose layers may have changed devices."""
@@ -115,15 +118,15 @@ class Calibrator:
         return whole
 
     @cached_property
-    def _undone(self) -> set[str]:
-        """With `given` ranges the graph must keep its own scale, so no gate needs undoing."""
+    def _bypassed(self) -> set[str]:
+        """With `given` ranges the graph must keep its own scale, so nothing needs bypassing."""
         equalizer = Equalizer(self._graph, self._device_of, self._whole)
-        return set() if self._given else equalizer.worthwhile_gates()
+        return set() if self._given else equalizer.worth_bypassing(self._budget)
 
     def _equalize(
         self, graph: Graph, device_of: DeviceOf, frames: Sequence[Sample], half: int | None
     ) -> Equalization:
-        groups = ChannelGroups(graph, self._undone)
+        groups = ChannelGroups(graph, self._bypassed)
         statistics = self._whole if half is None else self._statistics[half]
         found = Equalizer(graph, device_of, statistics).equalize(groups, frozen=bool(self._given))
         if self._method in METHODS or half is None:
@@ -157,9 +160,8 @@ class Calibrator:
 
 def from_table(graph: Graph, device_of: DeviceOf, table: RangeTable, *, exact: bool) -> Calibrated:
     """Give a graph those of a table's factors that it can take: its stages may be other ones."""
-    groups = ChannelGroups(
-        graph, {gate.name for gate in gates(graph) if gate.inputs[0].name in table.factors}
-    )
+    bypassed = {x.name for x in obstacles(graph, device_of) if freed_by(x).name in table.factors}
+    groups = ChannelGroups(graph, bypassed)
     stored = {
         n: factors
         for n, factors in table.factors.items()

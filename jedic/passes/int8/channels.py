@@ -14,6 +14,7 @@ import onnx_graphsurgeon as gs
 
 from jedic.arrays import Array
 from jedic.ir import Graph
+from jedic.ir.activations import activation_ending_at
 from jedic.ir.affine import as_affine, scale_and_shift
 from jedic.ir.nodes import (
     PRECISION,
@@ -34,6 +35,7 @@ from jedic.passes.int8.weights import Kernel, along, kernel_of
 FIXED = 0  # the group of channels whose factor must stay 1
 
 _GATES = ("HardSigmoid", "Sigmoid")
+_CURVES = ("Celu", "Clip", "Elu", "HardSwish", "Selu", "Softplus", "Tanh")
 _POOLS = ("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool", "Resize")
 _KEEP_ORDER = ("Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 
@@ -53,7 +55,8 @@ def channel_axis(tensor: gs.Tensor) -> int:
 
 
 def _is_tokens(tensor: gs.Tensor) -> bool:
-    return any(is_op(node, "LayerNormalization") for node in tensor.inputs)
+    is_normalized = any(is_op(node, "LayerNormalization") for node in tensor.inputs)
+    return is_normalized or any(is_op(x, "MatMul") and is_learned(x) for x in tensor.outputs)
 
 
 def channel_count(tensor: gs.Tensor) -> int:
@@ -142,10 +145,10 @@ def _commutes(node: gs.Node, x: gs.Tensor, y: gs.Tensor) -> bool:
 class ChannelGroups:
     """Numbers the channels of each tensor, so that those that must share a factor share a number.
 
-    A sigmoid fixes its input's factors, unless it is `undone`: given a node that takes them off.
+    An activation that does not commute fixes them at 1, unless it is among the `bypassed`.
     """
 
-    def __init__(self, graph: Graph, undone: Collection[str] = ()) -> None:
+    def __init__(self, graph: Graph, bypassed: Collection[str] = ()) -> None:
         self._groups: dict[str, Array] = {}
         self.count = FIXED + 1
         self._decoded = decoded_tensors(graph)
@@ -157,7 +160,7 @@ class ChannelGroups:
         for tensor in (*graph.inputs, *graph.outputs):
             self._fix(tensor)
         for node in graph.nodes:
-            self._visit(node, node.name in undone)
+            self._visit(node, node.name in bypassed)
         self._merge()
 
     def __getitem__(self, name: str) -> Array:
@@ -169,14 +172,14 @@ class ChannelGroups:
     def __iter__(self) -> Iterator[str]:
         return iter(self._groups)
 
-    def _visit(self, node: gs.Node, is_undone: bool) -> None:
+    def _visit(self, node: gs.Node, is_bypassed: bool) -> None:
         loose: list[gs.Tensor] = []
         known = all(tensor.name in self._groups for tensor in (*reads(node), *writes(node)))
         known = known and not any(tensor.name in self._decoded for tensor in writes(node))
         if not known or node.attrs.get(PRECISION) == "fp32":  # whose values FP16 cannot hold
             pass
-        elif is_undone:
-            loose = reads(node)
+        elif is_bypassed:
+            loose = [freed_by(node)]
         elif _scales_freely(node):
             loose = [*writes(node), *([] if node.op == "LayerNormalization" else reads(node))]
         else:
@@ -225,9 +228,30 @@ def _scales_freely(node: gs.Node) -> bool:
     return channel_kernel(node) is not None
 
 
-def gates(graph: Graph) -> list[gs.Node]:
-    """Return the sigmoids that multiply their own input, as in SiLU and HardSwish."""
-    return graph.find(*_GATES, where=lambda node: gated_product(node) is not None)
+def obstacles(graph: Graph, device_of: DeviceOf) -> list[gs.Node]:
+    """Return the activations that factors can bypass, at the price of one more multiplication.
+
+    It takes them off before a sigmoid that multiplies its own input, as in SiLU. After any other
+    it puts them on, which helps only on the GPU, where nothing is rounded in between.
+    """
+    return graph.find(
+        where=lambda node: (
+            (is_op(node, *_GATES) and gated_product(node) is not None)
+            or (device_of(node) == "gpu" and _ends_an_activation(node))
+        )
+    )
+
+
+def _ends_an_activation(node: gs.Node) -> bool:
+    """Arithmetic on tokens counts too: it ends a layer norm that is spelt out."""
+    if not is_op(node, "Add", "Div", "Mul", *_CURVES) or not has_channels(node.outputs[0]):
+        return False
+    return not _scales_freely(node) and (not wires(node) or bool(activation_ending_at(node)))
+
+
+def freed_by(obstacle: gs.Node) -> gs.Tensor:
+    """Return the tensor whose channels get factors when this is bypassed."""
+    return obstacle.inputs[0] if is_op(obstacle, *_GATES) else obstacle.outputs[0]
 
 
 def gated_product(gate: gs.Node) -> gs.Node | None:
@@ -238,7 +262,7 @@ def gated_product(gate: gs.Node) -> gs.Node | None:
 
 
 def scale_channels(graph: Graph, factors: Mapping[str, Array], device_of: DeviceOf) -> list[str]:
-    """Fold factors that respect the groups into the weights. Return the tensors that this adds.
+    """Fold factors that respect the groups into the weights. Return the sigmoids' new inputs.
 
     Before:  Conv(w, b) -> Relu -> Conv(v)           z -> Sigmoid -> Mul(z, .)
     After:   Conv(g w, g b) -> Relu -> Conv(v / g)   g z -> Mul(1 / g) -> Sigmoid -> Mul(g z, .)
@@ -255,6 +279,10 @@ def scale_channels(graph: Graph, factors: Mapping[str, Array], device_of: Device
             for index in (i for i in (1, 2) if operand(node, i) is not None):
                 values = node.inputs[index].values
                 graph.set_input(node, index, (values * after).astype(values.dtype))
+        elif y.name in factors and _ends_an_activation(node):
+            factor = along(after, channel_axis(y), len(y.shape)).astype(y.dtype)
+            with graph.replace(node) as new:
+                new.op("Mul", new.op(node.op, *node.inputs, **attributes(node)), factor)
         elif (affine := as_affine(node)) is not None:
             with graph.replace(node) as new:
                 scale_and_shift(new, x, affine.scale * after / before, affine.shift * after)

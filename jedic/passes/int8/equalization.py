@@ -17,7 +17,15 @@ from jedic.arrays import Array
 from jedic.disjoint_sets import DisjointSets
 from jedic.ir import Graph
 from jedic.ir.nodes import elements, is_op, producer
-from jedic.passes.int8.channels import FIXED, ChannelGroups, channel_count, channel_kernel, gates
+from jedic.passes.int8.channels import (
+    FIXED,
+    ChannelGroups,
+    channel_axis,
+    channel_count,
+    channel_kernel,
+    freed_by,
+    obstacles,
+)
 from jedic.passes.int8.histograms import LEVELS
 from jedic.passes.int8.importance import Curve, Importance, slopes
 from jedic.passes.int8.scheme import DeviceOf, is_learned, rounded_tensors, shared_scales
@@ -30,10 +38,12 @@ _MULTIPLES = 2.0 ** (_EXPONENTS / _OCTAVE)
 _ROUNDS = 4
 _FLAT_POSITIONS = 2000  # in a map of this size, rounding does twice the harm of independent noise
 _BOUNDED = ("Clip", "HardSigmoid", "Sigmoid", "Softmax", "Tanh")
+_MOST_HEADROOM = 3
+_WAKING = 0.05  # of the frames, in which a quiet channel may be as loud as the others somewhere
 
-# Undoing the factors before a sigmoid is one more pass over a tensor. It must take this much noise,
-# as a share of the outputs' variance, for adding as much traffic as the whole network has.
-_WORTH_OF_TRAFFIC = 0.3
+# To bypass an activation is one more pass over a tensor. It must take this many budgets' worth of
+# noise away, for adding as much traffic as the whole network has.
+_WORTH_OF_TRAFFIC = 7.5
 
 
 class Equalization(NamedTuple):
@@ -52,7 +62,7 @@ class _Product(NamedTuple):
 
 class Equalizer:
     def __init__(self, graph: Graph, device_of: DeviceOf, statistics: Statistics) -> None:
-        self._graph, self._statistics = graph, statistics
+        self._graph, self._device_of, self._statistics = graph, device_of, statistics
         importance = Importance(graph, statistics)
         self._rounded = {
             name: tensor
@@ -67,17 +77,18 @@ class Equalizer:
         products = (self._product(node, importance) for node in graph.nodes if device_of(node))
         self._products = list(filter(None, products))
 
-    def worthwhile_gates(self) -> set[str]:
-        """Return the sigmoids that gain enough from a node that takes their input's factors off."""
-        found = gates(self._graph)
+    def worth_bypassing(self, budget: float) -> set[str]:
+        """Return the activations that gain enough from it. `budget` is for noise at the heads."""
+        found = obstacles(self._graph, self._device_of)
         if not found:
             return set()
-        groups = ChannelGroups(self._graph, {gate.name for gate in found})
+        groups = ChannelGroups(self._graph, {node.name for node in found})
         before, after = self.equalize(ChannelGroups(self._graph)).noise, self.equalize(groups).noise
-        # Gates that a residual Add joins gain only together. One that is concatenated gains alone.
+        freed = [tensor for tensor in map(freed_by, found) if tensor.name in groups]
+        # Those that a residual Add joins gain only together. One that is concatenated gains alone.
         families, owners = DisjointSets(), np.full(groups.count, -1)
-        for number, gate in enumerate(found):
-            own = groups[gate.inputs[0].name]
+        for number, tensor in enumerate(freed):
+            own = groups[tensor.name]
             families.merge(number, *(set(owners[own[own != FIXED]].tolist()) - {-1}))
             owners[own] = number
         owners[FIXED] = -1
@@ -86,10 +97,16 @@ class Equalizer:
             for number in set(owners[groups[name]].tolist()) - {-1}:
                 share = np.mean(owners[groups[name]] == number)
                 saved[families.find(number)] += share * (before[name] - after[name])
-        traffic = sum(map(elements, self._rounded.values())) or 1
-        for number, gate in enumerate(found):
-            saved[families.find(number)] -= _WORTH_OF_TRAFFIC * elements(gate.inputs[0]) / traffic
-        return {gate.name for n, gate in enumerate(found) if saved[families.find(n)] > 0}
+        price = _WORTH_OF_TRAFFIC * budget**2 / (sum(map(elements, self._rounded.values())) or 1)
+        # Over the budget, the GPU's other cure is FP16, which moves as many more bytes.
+        is_needed = sum(after.values()) > budget**2
+        on_dla = {freed_by(node).name for node in found if self._device_of(node) == "dla"}
+        for number, tensor in enumerate(freed):
+            is_fused = channel_axis(tensor) != 1  # as TensorRT does with all arithmetic on tokens
+            if tensor.name in on_dla or not (is_needed or is_fused):
+                saved[families.find(number)] -= price * elements(tensor)
+        gaining = {x.name for number, x in enumerate(freed) if saved[families.find(number)] > 0}
+        return {node.name for node in found if freed_by(node).name in gaining}
 
     def equalize(self, groups: ChannelGroups, *, frozen: bool = False) -> Equalization:
         """Take turns: the best range for each tensor, then the best factor for each group."""
@@ -161,7 +178,19 @@ class Equalizer:
             np.reshape(w, (-1, 1)) * (shares @ _errors(f, values, _coherence(tensor)))
             for f, w in weighted
         )
-        return np.asarray(noise, np.float32)
+        return np.asarray(noise + self._waking(tensor, plain), np.float32)
+
+    def _waking(self, tensor: gs.Tensor, importance: Array | float) -> Array:
+        """Return the noise of clipping what no sample has shown.
+
+        A deep channel that stands for something absent from the samples is quiet in all of them.
+        To fit its limit to that would cut it off in just the pictures where it decides.
+        """
+        peaks, headroom = self._statistics[tensor.name].peaks, _headroom(tensor)
+        weights = np.sqrt(importance) * np.ones_like(peaks)
+        loud = headroom * np.sqrt(np.mean(np.square(weights * peaks))) * (headroom > 1)
+        cut_off = np.maximum(loud - np.outer(weights, _LIMITS), 0)
+        return np.asarray(_WAKING / _positions(tensor) * cut_off**2)
 
     def _product(self, node: gs.Node, importance: Importance) -> _Product | None:
         kernel, name = channel_kernel(node), node.inputs[0].name if node.inputs else ""
@@ -195,9 +224,13 @@ def _headroom(tensor: gs.Tensor) -> float:
     """Unseen images go beyond what was seen, the more so the fewer positions a channel has."""
     if (source := producer(tensor)) is None or is_op(source, *_BOUNDED):
         return 1.0
-    return 1 + min(6.5 / math.sqrt(elements(tensor) / channel_count(tensor)), 0.25)
+    return min(1 + 6.5 / math.sqrt(_positions(tensor)), _MOST_HEADROOM)
 
 
 def _coherence(tensor: gs.Tensor) -> float:
     """Where a picture is flat, neighbours round alike, and their errors add up downstream."""
-    return 1 + elements(tensor) / channel_count(tensor) / _FLAT_POSITIONS
+    return 1 + _positions(tensor) / _FLAT_POSITIONS
+
+
+def _positions(tensor: gs.Tensor) -> float:
+    return elements(tensor) / channel_count(tensor)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from itertools import accumulate
 from operator import or_
-from typing import Callable, Collection, Iterable, Iterator, NamedTuple, Sequence
+from typing import Callable, Collection, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 from jedic.bundle.report import Accuracy
 from jedic.errors import JedicError, listed
@@ -14,10 +14,14 @@ from jedic.passes.int8.accuracy import deciding, overshoot
 from jedic.passes.int8.sensitivity import Sensitivity
 
 # Within the budget, a fallback must take this share of the noise that is left. All together may add
-# this share to the time, and touch this share of the work: the user did choose INT8.
-_CLEAR_GAIN, _LITTLE_TIME, _LITTLE_WORK = 0.15, 0.05, 0.125
+# this share to the time, and leave this share of the work outside INT8: the user did choose it.
+_CLEAR_GAIN, _LITTLE_TIME, _LITTLE_WORK = 0.15, 0.05, 0.1
+_A_FIRST_LAYER = 0.03  # of the work, which may fall back however much is outside INT8 already
 _STEP = 0.15  # of the noise that is left; the check could not tell a smaller one from chance
+_OF_THE_WORK = 0.5  # the least that FP16 is taken to add, as it has half of INT8's peak rate
 _NONE: frozenset[int] = frozenset()
+
+Work = Mapping[int, float]  # the share of the multiply-adds in each INT8 layer with weights
 
 
 class OverBudget(JedicError):
@@ -44,22 +48,30 @@ class _Offer(NamedTuple):
     merit: float  # noise taken away, over the time added
 
 
-def _ranked(sensitivities: Sequence[Sensitivity], prices: Prices) -> list[frozenset[int]]:
+def _ranked(
+    sensitivities: Sequence[Sensitivity], prices: Prices, working: Work
+) -> list[frozenset[int]]:
     """Return sets of layers, best first. Each is one source's cure, or the start of the network."""
+
+    def cost(layers: Collection[int]) -> float:
+        """A small network waits for its launches, so by time alone all of it would be a bargain."""
+        return max(prices.cost(layers), _OF_THE_WORK * sum(working.get(x, 0) for x in layers))
+
     offers = [
-        _Offer(each.layers, each.noise / (prices.cost(each.layers) + 1e-9))
-        for each in sensitivities
+        _Offer(each.layers, each.noise / (cost(each.layers) + 1e-9)) for each in sensitivities
     ]
-    offers += _longer_starts(sensitivities, prices)
+    offers += _longer_starts(sensitivities, cost)
     return [offer.layers for offer in sorted(offers, key=lambda offer: -offer.merit)]
 
 
-def _longer_starts(sensitivities: Sequence[Sensitivity], prices: Prices) -> Iterator[_Offer]:
+def _longer_starts(
+    sensitivities: Sequence[Sensitivity], cost_of: Callable[[Collection[int]], float]
+) -> Iterator[_Offer]:
     """The first layers cost only a later cut, and are often the most sensitive."""
     starts = [*accumulate((each.layers for each in sensitivities), or_, initial=_NONE)]
     noise, cost = (
         [0.0, *accumulate(each.noise for each in sensitivities)],
-        [*map(prices.cost, starts)],
+        [*map(cost_of, starts)],
     )
     at = 0
     while at < len(sensitivities):
@@ -72,16 +84,16 @@ def _longer_starts(sensitivities: Sequence[Sensitivity], prices: Prices) -> Iter
 
 
 def cheap_fallback(
-    graph: Graph, sensitivities: Sequence[Sensitivity], prices: Prices
+    sensitivities: Sequence[Sensitivity], prices: Prices, working: Work
 ) -> frozenset[int]:
     """Return the layers whose fallback is worth it even within the budget."""
-    work = {layer.index: layer.macs for layer in graph.layers}
+    allowed = max(sum(working.values()) - (1 - _LITTLE_WORK), _A_FIRST_LAYER)
     chosen = _NONE
-    for offer in _ranked(sensitivities, prices):
+    for offer in _ranked(sensitivities, prices, working):
         more = chosen | offer
         if (
             _left(sensitivities, more) < (1 - _CLEAR_GAIN) * _left(sensitivities, chosen)
-            and sum(work[layer] for layer in more) <= _LITTLE_WORK * sum(work.values())
+            and sum(working.get(layer, 0) for layer in more) <= allowed
             and prices.cost(more) <= _LITTLE_TIME
             and not prices.stays_slow(more)
         ):
@@ -93,14 +105,14 @@ def least_fallback(
     measure: Callable[[frozenset[int]], Accuracy],
     sensitivities: Sequence[Sensitivity],
     prices: Prices,
-    working: Collection[int],
+    working: Work,
 ) -> frozenset[int]:
     """Return the fewest of the best offers that meet the budget, by doubling and then bisecting.
 
     Some of the `working` layers, which have weights, must be left in INT8.
     """
     choices, more = [_NONE], _NONE
-    for offer in _ranked(sensitivities, prices):
+    for offer in _ranked(sensitivities, prices, working):
         more = more if (more | offer).issuperset(working) else more | offer
         if _left(sensitivities, more) < (1 - _STEP) * _left(sensitivities, choices[-1]):
             choices.append(more)

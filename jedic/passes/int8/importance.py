@@ -29,6 +29,8 @@ from jedic.passes.int8.statistics import VALUES, Statistics
 
 Curve = Callable[[Array], Array]
 
+_CELLS_ALIKE = 49  # of a deep map: each sees nearly all of the picture, and errs as the others do
+
 
 class Path(NamedTuple):
     """One way in which a tensor matters: through an activation, to channels of this importance."""
@@ -137,7 +139,8 @@ def _averaged(node: gs.Node) -> float:
     """Averaging weakens noise, but less than if neighbours' errors were independent."""
     if not is_op(node, "AveragePool", "GlobalAveragePool"):
         return 1.0
-    return math.sqrt(max(elements(node.inputs[0]) / elements(node.outputs[0]), 1))
+    alike = _CELLS_ALIKE if node.op == "GlobalAveragePool" else 1
+    return math.sqrt(max(elements(node.inputs[0]) / elements(node.outputs[0]) / alike, 1))
 
 
 def _curve(node: gs.Node) -> Curve | None:

@@ -9,6 +9,8 @@ from typing import Any, Collection, Mapping, Sequence
 import onnx_graphsurgeon as gs
 from msgspec.structs import replace
 
+from jedic.apps.tasks.registry import Request
+from jedic.apps.tasks.sources import Preprocess
 from jedic.bundle.report import Report
 from jedic.errors import InputError, choose, listed
 from jedic.ir import Graph
@@ -60,7 +62,7 @@ def keep_to_the_budget(
         return fallback
     is_open = given is None and options.max_loss is None and quantizer.is_ours
     if is_open and quantizer.loses_noticeably():
-        cheap = cheap_fallback(quantizer.graph, sensitivities, prices)
+        cheap = cheap_fallback(sensitivities, prices, quantizer.working_layers())
         fallback.update(dict.fromkeys(cheap, "INT8 there causes much of the error"))
     if overshoot(quantizer.accuracy(fallback)) > 1:
         try:
@@ -68,7 +70,7 @@ def keep_to_the_budget(
                 lambda layers: quantizer.accuracy(layers.union(fallback)),
                 [each for each in sensitivities if not each.layers <= fallback.keys()],
                 prices,
-                quantizer.working_layers() - fallback.keys(),
+                {x: share for x, share in quantizer.working_layers().items() if x not in fallback},
             )
         except OverBudget as error:
             causes = (f"Also, {each}" for each in quantizer.coverage() if each)
@@ -104,6 +106,7 @@ def quantize(
     *,
     device: str = "gpu",
     app: str | None = None,
+    preprocess: Preprocess = None,
     app_options: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Report:
@@ -122,7 +125,7 @@ def quantize(
 
     graph.refresh()
     with tempfile.TemporaryDirectory(prefix="jedic-") as scratch, running_here():
-        model = outline(graph, app=app, app_options=app_options)
+        model = outline(graph, None, Request(app, preprocess, app_options))
         data = CalibrationData(graph, model, settings, Workbench.of(settings, Path(scratch)))
         imported = RangeTable(dequantize(graph).ranges if is_quantized(graph) else {})
         simplify(graph)

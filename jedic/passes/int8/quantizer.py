@@ -7,8 +7,7 @@ from typing import Collection, List, Mapping, Optional, Sequence
 
 from msgspec.structs import replace
 
-from jedic.apps.tasks.detector import Detector
-from jedic.apps.tasks.registry import BUILT_IN
+from jedic.apps.tasks.storing import with_task
 from jedic.bundle.report import Accuracy, PrecisionFallback, Report
 from jedic.errors import listed
 from jedic.ir import Graph
@@ -20,6 +19,7 @@ from jedic.passes.int8.accuracy import (
     AT_THE_HEADS,
     USUAL_BUDGET,
     AccuracyCheck,
+    noise_budget,
     overshoot,
     with_budget,
 )
@@ -79,6 +79,7 @@ class Quantizer:
             [identities(data.samples), identities(data.validation)],
             [given.ranges, given.fp16_layers, given.factors],
             [self.is_ours, self._exact, self._method, slow_dla],
+            [noise_budget(data.reader.app), data.reader.app.is_shift_invariant],
         )
 
     def sensitivities(self) -> list[Sensitivity]:
@@ -131,13 +132,15 @@ class Quantizer:
 
     def finds_nothing(self) -> bool:
         """Tell whether a detector gave its own measure nothing to go by."""
-        is_detector = isinstance(self._reader.app, Detector)
+        is_detector = self._reader.app.kind == "detection"
         return is_detector and self._best_measure(()).measure == AT_THE_HEADS
 
-    def working_layers(self) -> set[int]:
-        """Return those with weights that are INT8 before any fallback."""
+    def working_layers(self) -> dict[int, float]:
+        """Return the share of the work of each layer with weights that is INT8 before fallback."""
         weighted = self._with_scheme(self._folds[0]).find(where=is_weighted)
-        return {layer_of(node) or 0 for node in weighted if int8_device(node, self._device_of)}
+        own = {layer_of(node) or 0 for node in weighted if int8_device(node, self._device_of)}
+        work = [layer.macs for layer in self.graph.layers]
+        return {layer: work[layer] / (sum(work) or 1) for layer in own}
 
     def fp16_nodes(self, fallback: Fallback) -> Mapping[str, str]:
         """Return why each node would be in FP16, by its name."""
@@ -255,10 +258,9 @@ class Quantizer:
             return self._check.measure(trials, held_out=held_out)
 
         # Labels, and code of the user's own, can change without our seeing it.
-        manifest = self._reader.manifest
-        keep = self._reader.scorer is None and manifest.application_name in BUILT_IN
-        task = manifest.metadata["application"]
-        key = "accuracy", self._key, task, sorted(fallback), reconstructed
+        task = self._reader.app.task
+        keep = self._reader.scorer is None and task.is_built_in
+        key = "accuracy", self._key, with_task({}, task), sorted(fallback), reconstructed
         return self._reader.cache.remember(key, Accuracy, analyse, keep=keep)
 
     def coverage(self) -> list[str | None]:

@@ -207,7 +207,8 @@ class _Regression:
         effect = self._centred(change @ inputs)
         both = self._mean(effect * effect).astype(float) * self._mean(errors * errors)
         explained = np.square(self._mean(effect * errors), dtype=float) / (both + 1e-60)
-        change *= np.minimum(explained / _CONVINCING, 1)
+        by_chance = unknowns / positions  # is what so many unknowns explain of mere noise
+        change *= ((explained - by_chance) / _CONVINCING).clip(0, 1)
         return np.asarray(self._old + change, np.float32).reshape(self._kernel.weights.shape)
 
     def bias(self, weights: Array) -> Array | None:

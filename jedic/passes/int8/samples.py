@@ -17,11 +17,13 @@ from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Sequence
 import numpy as np
 
 from jedic.analysis_cache import AnalysisCache
-from jedic.apps import Application, Image
+from jedic.apps import Image
 from jedic.apps.evaluation.scoring import open_scorer
 from jedic.apps.images import UnreadableImage
 from jedic.apps.io.listing import TENSORS, VIDEOS, list_files, suffix
 from jedic.apps.io.tensors import read_tensors
+from jedic.apps.tasks.sources import UNTOLD
+from jedic.apps.tasks.task import unknown_preprocessing
 from jedic.arrays import Array
 from jedic.errors import InputError, listed
 from jedic.files import sha256
@@ -212,18 +214,14 @@ class SampleReader:
 
     def _require_images(self, option: str) -> None:
         if self.app.takes_images:
-            return
-        if self.app.model.layout is None or len(self._inputs) > 1:
+            self.app.task.require_settled()
+        elif self.app.model.layout is None or len(self._inputs) > 1:
             raise InputError(
                 f"{option} holds images, but this model's input is not one image.",
                 "Give it .npy or .npz files of ready inputs.",
             )
-        _log.warning(
-            "the model has no application, so images are stretched, as RGB from 0 to 1. If it "
-            "expects anything else, name one with --app, or give %s ready .npy inputs.",
-            option,
-        )
-        self.app = Application(self.app.model, {})
+        else:
+            raise unknown_preprocessing(UNTOLD)
 
 
 def _content(path: Path) -> str:

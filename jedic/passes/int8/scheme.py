@@ -137,7 +137,7 @@ def choose_scheme(
     A user's own choice for a layer overrules everything but the lack of a range.
     """
     widened = {}
-    mixed = _mixed_range_nodes(graph, ranges)
+    mixed, pooled = _mixed_range_nodes(graph, ranges), pooled_layers(graph)
     for node in graph.nodes:
         if not device_of(node) or PRECISION in node.attrs or LAYER not in node.attrs:
             continue
@@ -145,6 +145,8 @@ def choose_scheme(
             widened[node.name] = in_fp16[node.name]
         elif node.name in mixed:
             widened[node.name] = "mixes very different ranges"
+        elif device_of(node) == "gpu" and node.name in pooled:
+            widened[node.name] = "reads a globally pooled vector, which is hardly any work"
         elif device_of(node) == "gpu" and _is_grouped_transpose(node):
             widened[node.name] = "TensorRT often fails to build a grouped ConvTranspose in INT8"
 
@@ -174,6 +176,22 @@ def without(device_of: DeviceOf, widened: Container[str]) -> DeviceOf:
 
 def _is_grouped_transpose(node: gs.Node) -> bool:
     return is_op(node, "ConvTranspose") and node.attrs.get("group", 1) > 1
+
+
+def pooled_layers(graph: Graph) -> set[str]:
+    """Return the learned nodes that read only what a global pool gave, as in squeeze-and-excite.
+
+    A frame shows one value of each of their channels, which is too few to find a range by.
+    """
+    found = set()
+    vectors: set[str] = set()
+    for node in graph.nodes:
+        is_pool = is_op(node, "GlobalAveragePool", "GlobalMaxPool")
+        follows = reads(node) and all(tensor.name in vectors for tensor in reads(node))
+        if is_pool or (follows and not is_op(node, "ConvTranspose", "Expand", "Resize", "Tile")):
+            vectors.update(tensor.name for tensor in writes(node))
+            found.update([node.name] * is_learned(node))
+    return found
 
 
 def output_heads(graph: Graph) -> set[str]:

@@ -8,6 +8,7 @@ from typing import Callable, Collection, FrozenSet, Mapping, NamedTuple, Sequenc
 import numpy as np
 import onnx_graphsurgeon as gs
 
+from jedic.apps import Application
 from jedic.arrays import Array
 from jedic.ir import Graph, order
 from jedic.ir.evaluate import open_session
@@ -127,10 +128,20 @@ def _trials(
                 round_trip(new, tensor, ranges[tensor.name])
         sessions = [session_of(part), *plain[piece + 1 :]]
         found = [run(values, sessions) for values in exact]
-        pairs = ([np.stack([x[name] for x in side]) for side in (found, exact)] for name in heads)
+        pairs = (
+            [np.stack([what_decides(x[name], reader.app) for x in side]) for side in (found, exact)]
+            for name in heads
+        )
         return float(np.mean([_noise_share(*pair) for pair in pairs]))
 
     return trial
+
+
+def what_decides(head: Array, app: Application) -> Array:
+    """Take off what all of a frame's logits share, where a softmax ignores it. It can be most."""
+    if not app.is_shift_invariant:
+        return head
+    return np.asarray(head - head.mean(axis=tuple(range(1, head.ndim)), keepdims=True))
 
 
 def _noise_share(found: Array, exact: Array) -> float:

@@ -1,7 +1,7 @@
 // Fill the rows of a batch from regions of frames: convert, crop, resize, pad and normalise.
 // Each step rounds to a byte where OpenCV's does, so that the two agree within one grey level.
 
-enum Interpolation { LINEAR, CUBIC, NEAREST, CORNERS_ALIGNED };
+enum Interpolation { LINEAR, CUBIC, NEAREST, CORNERS_ALIGNED, PILLOW_LINEAR, PILLOW_CUBIC };
 enum Type { FLOAT32, FLOAT16, UINT8, INT8 };
 
 struct Row {  // as regions.py packs it
@@ -78,6 +78,8 @@ __device__ float source_of(int place, int scaled, int size, int interpolation) {
 
 __device__ float weight_at(float distance, int interpolation) {
     float d = fabsf(distance);
+    if (interpolation == PILLOW_CUBIC)
+        return d <= 1 ? (1.5f * d - 2.5f) * d * d + 1 : ((2.5f - 0.5f * d) * d - 4) * d + 2;
     if (interpolation != CUBIC) return 1 - d;
     return d <= 1 ? (1.25f * d - 2.25f) * d * d + 1 : ((3.75f - 0.75f * d) * d - 6) * d + 3;
 }
@@ -97,7 +99,44 @@ __device__ Colour bilinear_pixel(const Row& row, float x, float y) {
     return colour;
 }
 
+// The pixels along one axis that Pillow's filter covers. It widens as the picture shrinks.
+struct Taps {
+    int first, end;
+    float centre, narrowing, total;
+};
+
+__device__ float weight_of(const Taps& taps, int tap, int interpolation) {
+    return weight_at((tap - taps.centre) * taps.narrowing, interpolation) / taps.total;
+}
+
+__device__ Taps taps_of(int place, int scaled, int size, int interpolation) {
+    float widening = fmaxf((float)size / scaled, 1);
+    float centre = source_of(place, scaled, size, interpolation);
+    float reach = widening * (interpolation == PILLOW_CUBIC ? 2 : 1);
+    int first = (int)floorf(centre - reach) + 1, end = (int)floorf(centre + reach) + 1;
+    Taps taps = {clamped(first, size), clamped(end, size), centre, 1 / widening, 1};
+    float total = 0;
+    for (int tap = taps.first; tap < taps.end; tap++) total += weight_of(taps, tap, interpolation);
+    taps.total = total;
+    return taps;
+}
+
+// Pillow filters along the lines first, and rounds to bytes between its two passes.
+__device__ Colour antialiased_pixel(const Row& row, int column, int line) {
+    Taps across = taps_of(column, row.scaled_width, row.width, row.interpolation);
+    Taps down = taps_of(line, row.scaled_height, row.height, row.interpolation);
+    Colour sum = {};
+    for (int j = down.first; j < down.end; j++) {
+        Colour part = {};
+        for (int i = across.first; i < across.end; i++)
+            accumulate(part, region_pixel(row, i, j), weight_of(across, i, row.interpolation));
+        accumulate(sum, as_bytes(part), weight_of(down, j, row.interpolation));
+    }
+    return as_bytes(sum);
+}
+
 __device__ Colour scaled_pixel(const Row& row, int column, int line) {
+    if (row.interpolation >= PILLOW_LINEAR) return antialiased_pixel(row, column, line);
     float x = source_of(column, row.scaled_width, row.width, row.interpolation);
     float y = source_of(line, row.scaled_height, row.height, row.interpolation);
     if (row.interpolation == LINEAR) return bilinear_pixel(row, x, y);

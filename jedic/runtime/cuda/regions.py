@@ -21,7 +21,7 @@ from jedic.runtime.cuda.uploads import DeviceFrame, Uploads
 from jedic.runtime.frames import ImageShape, RawFrame, Region
 
 SOURCE = Path(__file__).with_suffix(".cu")
-INTERPOLATIONS = ("linear", "cubic", "nearest", "darknet")
+INTERPOLATIONS = ("linear", "cubic", "nearest", "darknet", "pillow-bilinear", "pillow-bicubic")
 ROW = struct.Struct("3Q 6i 2i 7i 2i 4f 4i 2i 9f 0Q")
 
 _TYPES = ("float32", "float16", "uint8", "int8")

@@ -212,7 +212,13 @@ def test_the_accuracy_check_takes_label_maps_as_labels_and_not_as_samples():
     onnx.save(model, "m.onnx")
     photo = np.dstack([VALUES * 255] * 3)
     write({"valid/a.png": photo, "valid/a_mask.png": VALUES})
-    options = {"app": "segment", "precision": "int8", "target": "orin", "annotations": "valid"}
+    options = {
+        "app": "segment",
+        "preprocess": "imagenet",
+        "precision": "int8",
+        "target": "orin",
+        "annotations": "valid",
+    }
 
     bundle = jedic.compile("m.onnx", calibration="valid", validation="valid", **options)
 

@@ -5,9 +5,8 @@ import pytest
 
 import jedic
 from jedic.apps import Image, run_bundle
-from jedic.apps.tasks.registry import open_application
 from jedic.runtime.batches import Row
-from tests.apps.making import application, assert_found, floats, result, settings_for, specs
+from tests.apps.making import application, assert_found, floats, opened, result, task_for
 
 CELLS = 8 * 8 + 4 * 4 + 2 * 2  # of a 64x64 input
 # A 128x64 image is letterboxed to rows 16 to 48, so the box 8, 20, 24, 28 is this:
@@ -54,9 +53,9 @@ CLASSES = np.array([1, 0], np.int32)
         {"n": np.int32([[1]]), "b": BOXES[None], "s": floats([[0.6, 0.9]]), "c": CLASSES[None]},
         {"b": BOXES, "c": CLASSES, "s": SCORES},
         {"y": floats([np.column_stack([BOXES, SCORES, CLASSES])])},
-        {"y": floats(np.column_stack([[0, 0], BOXES, CLASSES, SCORES]))},
+        {"dets": floats([np.column_stack([BOXES, SCORES])]), "l": CLASSES[None]},
     ],
-    ids=["counted", "separate", "rows", "indexed"],
+    ids=["counted", "separate", "rows", "mmdeploy"],
 )
 def test_models_with_nms_inside(outputs):
     assert_found(result(application(outputs, "end2end"), outputs), FOUND)
@@ -66,7 +65,9 @@ def test_indexed_rows_go_to_their_own_image_of_the_batch():
     outputs = Row(y=floats(np.column_stack([[1, 0], BOXES, CLASSES, [0.6, 0.9]])))
     outputs.index = 1
 
-    assert_found(result(application({"y": (None, 7)}), outputs), FOUND)
+    assert_found(
+        result(application({"y": (None, 7)}, columns="image,box,class,score"), outputs), FOUND
+    )
 
 
 def test_detr_ignores_the_empty_class_and_fills_its_mask():
@@ -74,7 +75,7 @@ def test_detr_ignores_the_empty_class_and_fills_its_mask():
     logits[0, 0, [18, 91]], logits[0, 1, 91] = np.log([0.3, 0.7]), 0
     outputs = {"pred_boxes": floats([[[0.25, 0.25, 0.25, 0.25]] * 2]), "logits": logits}
     inputs = {"pixels": np.zeros((1, 3, 64, 64), np.float32), "mask": np.zeros((1, 64, 64), int)}
-    app = open_application(settings_for(outputs), specs(inputs), specs(outputs))
+    app = opened(task_for(outputs, inputs))
 
     placement = app.preprocess(Image.of(np.zeros((64, 128), np.uint8)), inputs)
 

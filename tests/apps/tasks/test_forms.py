@@ -10,9 +10,9 @@ import jedic
 from jedic import InputError
 from jedic.apps import Detections, run_bundle
 from jedic.apps.results import rle
+from jedic.apps.tasks.storing import task_of
 from tests.apps.forms import CELLS, CENTRE, CORNERS, FORMS, Form, fractions, table
 from tests.apps.making import floats
-from tests.graphs import kernel, parse
 
 
 @pytest.fixture
@@ -60,7 +60,9 @@ def test_an_unlisted_export_needs_only_flags(build, run):
     odd = Form("", {"a": table(9, [1, 7, 0.6]), "b": table(9, fractions([20, 8, 28, 24]))})
     options = {"columns": "class,skip:1,score/box", "box_form": "corners-yx", "units": "fractions"}
 
-    record, _ = run(build(odd.model(), target="cpu", app="table", app_options=options))
+    record, _ = run(
+        build(odd.model(), target="cpu", app="table", preprocess="unit", app_options=options)
+    )
 
     assert [(x["bbox"], x["class"]) for x in record["detections"]] == [([16, 40, 32, 16], 1)]
 
@@ -78,7 +80,7 @@ def test_an_unlisted_export_needs_only_flags(build, run):
 def test_values_that_cannot_be_meant_name_the_cure(build, run, caplog, row, options, cure):
     model = Form("", {"y": table(CELLS, row)}).model()
 
-    bundle = build(model, target="cpu", app="table", app_options=options)
+    bundle = build(model, target="cpu", app="table", preprocess="unit", app_options=options)
     caplog.clear()
     run(bundle)
 
@@ -102,7 +104,9 @@ def test_extras_survive_indexing():
 def test_depth_comes_at_the_image_s_size_and_in_colour(build, run, tmp_path):
     ramp = np.tile(np.arange(16.0), (1, 16, 1))
 
-    record, drawn = run(build(Form("", {"predicted_depth": ramp}).model(), target="cpu"))
+    record, drawn = run(
+        build(Form("", {"predicted_depth": ramp}).model(), target="cpu", preprocess="unit")
+    )
 
     depth = cv2.imread(str(tmp_path / "drawn/1.depth.tiff"), cv2.IMREAD_UNCHANGED)
     assert record["depth"] == pytest.approx({"min": 0, "mean": 7.5, "max": 15}, abs=1e-3)
@@ -111,16 +115,12 @@ def test_depth_comes_at_the_image_s_size_and_in_colour(build, run, tmp_path):
 
 
 def test_features_are_the_outputs(build, run):
-    record, _ = run(build(Form("", {"y": [[1, 2, 3]]}).model(), target="cpu", app="features"))
+    record, _ = run(build(Form("", {"y": [[1, 2, 3]]}).model(), target="cpu", preprocess="unit"))
 
     assert record["features"] == {"y": [1, 2, 3]}
 
 
 def test_the_pre_processing_is_printed_with_where_it_came_from(cli, build):
-    body = "c = Conv(x, w)  p = GlobalAveragePool(c)  y = Flatten(p)"
-    guessed = parse("float[1, 3, 8, 8] x", body, w=kernel(1000, 3, 1, 1))
-
-    assert "a guess" in cli("inspect", build(guessed).path).out
     known = cli("inspect", build(FORMS["pose"].model()).path).out
     assert "Pre-processing: letterbox, RGB, x / 255 (by the model's metadata)." in known
 
@@ -131,9 +131,9 @@ def test_a_cut_tail_keeps_the_pre_processing(tmp_path):
     trunk = graph.extract(outputs=[graph.layer(3).output])
     bundle = jedic.compile(trunk, target="cpu", output=tmp_path / "b")
 
-    task = bundle.manifest.metadata["application"]
-    assert (task["name"], task["options"]["interpolation"]) == ("features", "darknet")
-    assert (task["options"]["mean"], task["options"]["resize"]) == ([0, 0, 0], "stretch")
+    task = task_of(bundle.manifest)
+    assert (task.name, task.preprocessing.interpolation) == ("features", "darknet")
+    assert (task.preprocessing.mean, task.preprocessing.resize) == ((0, 0, 0), "stretch")
 
 
 @pytest.mark.slow

@@ -5,10 +5,9 @@ from pathlib import Path
 import pytest
 
 from jedic import InputError
-from jedic.apps.tasks.registry import BUILT_IN, configure, open_application
-from tests.apps.making import application, settings_for, specs
+from jedic.apps.tasks.families import FAMILIES
+from tests.apps.making import application, opened, task_for
 
-IMAGE = specs({"input": (1, 3, 64, 64)})
 EXAMPLE = Path(__file__).parents[3] / "examples/custom_application.py"
 
 
@@ -21,7 +20,10 @@ EXAMPLE = Path(__file__).parents[3] / "examples/custom_application.py"
         ({"output": (1, 8400, 85)}, {}, "yolox"),
         ({"outputs": (1, 8400, 85)}, {}, None),
         ({"output0": (1, 300, 6)}, {"task": "detect"}, "end2end"),
-        ({"n": (1, 1), "b": (1, 100, 4), "s": (1, 100), "c": (1, 100)}, {}, "end2end"),
+        ({"n": (1, 1), "b": (1, 100, 4), "s": (1, 100), "classes": (1, 100)}, {}, "end2end"),
+        ({"n": (1, 1), "b": (1, 100, 4), "s": (1, 100), "c": (1, 100)}, {}, None),
+        ({"y": (None, 7)}, {}, None),
+        ({"dets": (1, 100, 5), "labels": (1, 100)}, {}, "mmdeploy"),
         ({"logits": (1, 100, 92), "pred_boxes": (1, 100, 4)}, {}, "detr"),
         ({"scores": (1, 4420, 2), "boxes": (1, 4420, 4)}, {}, None),
         ({"logits": (1, 1000)}, {}, "classify"),
@@ -31,12 +33,12 @@ EXAMPLE = Path(__file__).parents[3] / "examples/custom_application.py"
     ],
 )
 def test_an_application_is_inferred_only_where_that_is_unambiguous(outputs, properties, expected):
-    settings = settings_for(outputs, (1, 3, 640, 640), properties=properties)
+    assert task_for(outputs, (1, 3, 640, 640), properties=properties).name == (
+        expected or "tensors"
+    )
 
-    assert (settings and settings["name"]) == expected
 
-
-@pytest.mark.parametrize("app", sorted(set(BUILT_IN) - {"tensors", "features"}))
+@pytest.mark.parametrize("app", sorted(set(FAMILIES) - {"tensors", "features"}))
 @pytest.mark.parametrize("outputs", [{"y": ()}, {"y": (None, None)}, {"a": (1,), "b": (2, 2)}])
 def test_a_model_that_does_not_fit_is_refused_with_its_shapes(app, outputs):
     with pytest.raises(InputError, match=r"needs .*\n.*takes input \[1, 3, 64, 64\]"):
@@ -44,15 +46,15 @@ def test_a_model_that_does_not_fit_is_refused_with_its_shapes(app, outputs):
 
 
 def test_a_second_input_is_never_left_unfilled():
-    model = [*IMAGE, *specs({"size": (1, 2)})], specs({"y": (1, 1000)}), {}, {}
+    model = {"y": (1, 1000)}, {"input": (1, 3, 64, 64), "size": (1, 2)}
 
-    assert configure(*model) is None
+    assert task_for(*model).name == "tensors"
     with pytest.raises(InputError, match="only input is the image"):
-        configure(*model, app="classify")
+        task_for(*model, app="classify")
 
 
 def test_a_detector_that_is_chosen_at_run_time_gets_coco_s_names():
-    app = open_application(None, IMAGE, specs({"y": (1, 252, 85)}), app="yolov5")
+    app = opened(task_for({"y": (1, 252, 85)}, app="tensors"), app="yolov5")
 
     assert app.name_of(16) == "dog"
 
@@ -64,11 +66,10 @@ def test_misspelt_names_get_a_suggestion():
 
 def test_stored_options_last_until_they_are_overridden():
     outputs = {"y": (1, 7, 84)}
-    settings = settings_for(outputs, app="YOLO11", options={"threshold": "0.4", "pad": 3})
+    task = task_for(outputs, app="YOLO11", options={"threshold": "0.4", "pad": 3})
 
     def options(**keywords):
-        stored = json.loads(json.dumps(settings))
-        return open_application(stored, IMAGE, specs(outputs), **keywords).options
+        return opened(task, **keywords).options
 
     assert (options()["threshold"], options()["pad"]) == (0.4, 3)
     assert options(scoring=True)["threshold"] == 0.005
@@ -97,7 +98,7 @@ def test_names_must_be_as_many_as_the_classes():
     [("{1: 'b', 0: 'a'}", ["a", "b"]), ("__import__('os').getcwd()", []), ("{0: 'a'}", [])],
 )
 def test_an_exporter_s_names_are_read_as_data(text, names):
-    assert settings_for({"y": (1, 6, 84)}, properties={"names": text})["names"] == names
+    assert [*task_for({"y": (1, 6, 84)}, properties={"names": text}).names] == names
 
 
 @pytest.fixture
@@ -114,14 +115,14 @@ def module(tmp_path, monkeypatch):
 
 @pytest.mark.usefixtures("module")
 def test_a_class_that_a_bundle_names_is_imported_only_when_asked_for():
-    settings = settings_for({"y": (1,)}, app="mine:Mine", options={"level": "5"})
+    task = task_for({"y": (1,)}, app="mine:Mine", options={"level": "5"})
     del sys.modules["mine"]
 
     with pytest.raises(InputError, match="add: --app mine:Mine"):
-        open_application(settings, IMAGE, [])
+        opened(task)
     assert "mine" not in sys.modules
 
-    options = open_application(settings, IMAGE, [], app="mine:Mine").options
+    options = opened(task, app="mine:Mine").options
     assert (options["level"], options["resize"]) == (5, "crop")
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from jedic.apps.tasks.preprocessing import IMAGENET
 from tests.graphs import kernel, load, noise, parse
 
 CELLS = 8 * 8 + 4 * 4 + 2 * 2
@@ -107,8 +108,12 @@ def planes(batch, count, ending="Identity", outputs="y"):
     return network(f"p = Conv(f8, w) y = {ending}(p)", outputs, batch, w=kernel(count, 8, 1, 1))
 
 
+def _of(app, **options):
+    return {"app": app, "app_options": {**IMAGENET, **options}}
+
+
 def _table(**options):
-    return {"app": "table", "app_options": {"units": "fractions", **options}}
+    return {"app": "table", "preprocess": "unit", "app_options": {"units": "fractions", **options}}
 
 
 # How to make each from a batch size, and the options that it needs.
@@ -136,12 +141,14 @@ TASKS = {
     "first yolo": (first_yolo, {}),
     "yolo-heads": (five_axes, {"app": "yolo-heads", "app_options": {"anchors": "3,2,5,9"}}),
     "centernet": (centernet, {"app": "centernet"}),
-    "classify": (lambda n: vector(n, 12), {"app": "classify"}),
-    "probabilities": (lambda n: vector(n, 12, "Softmax"), {"app": "classify"}),
-    "classes": (lambda n: planes(n, 5), {"app": "segment"}),
-    "own classes": (lambda n: planes(n, 5, "ArgMax <axis = 1>", "int64[] y"), {"app": "segment"}),
-    "foreground": (lambda n: planes(n, 1), {"app": "segment", "app_options": {"sigmoid": True}}),
-    "depth": (lambda n: planes(n, 1), {"app": "depth"}),
-    "enhance": (lambda n: planes(n, 3, "Sigmoid"), {"app": "enhance"}),
-    "features": (lambda n: vector(n, 12), {"app": "features"}),
+    "classify": (lambda n: vector(n, 12), _of("classify")),
+    "probabilities": (lambda n: vector(n, 12, "Softmax"), _of("classify")),
+    "multi-label": (lambda n: vector(n, 12), _of("classify", activation="sigmoid")),
+    "coarse classes": (lambda n: planes(n, 5), _of("segment", enlarge="classes")),
+    "classes": (lambda n: planes(n, 5), _of("segment")),
+    "own classes": (lambda n: planes(n, 5, "ArgMax <axis = 1>", "int64[] y"), _of("segment")),
+    "foreground": (lambda n: planes(n, 1), _of("segment", sigmoid=True)),
+    "depth": (lambda n: planes(n, 1), _of("depth")),
+    "enhance": (lambda n: planes(n, 3, "Sigmoid"), _of("enhance")),
+    "features": (lambda n: vector(n, 12), _of("features")),
 }

@@ -11,7 +11,7 @@ import jedic
 from jedic import InputError, JedicError, passes
 from jedic.apps import Application, Image, run_bundle
 from jedic.apps.evaluation.shapes import write_dataset
-from jedic.apps.tasks.registry import open_application
+from jedic.apps.tasks.registry import Request, open_application
 from jedic.ir.nodes import LAYER, PRECISION
 from jedic.ir.samples import sample_inputs
 from jedic.passes.embed import pixels
@@ -44,9 +44,7 @@ def bundled(tmp_path):
 
 def results(bundle, pictures=PICTURES, **options):
     manifest = bundle.manifest
-    app = open_application(
-        manifest.metadata["application"], manifest.inputs, manifest.outputs, **options
-    )
+    app = open_application(manifest, Request(**options))
     with jedic.Pipeline(bundle) as pipeline:
         return list(pipeline.process(map(Image.of, pictures), app.preprocess, app.postprocess))
 
@@ -137,11 +135,14 @@ def test_only_the_chosen_boxes_are_decoded_and_in_fp32(bundled):
     }
 
 
-@pytest.mark.parametrize("task", ["classes", "own classes", "foreground"])
-def test_a_class_map_is_one_byte_a_pixel(task):
+@pytest.mark.parametrize(
+    ("task", "side"),
+    [("classes", 64), ("foreground", 64), ("own classes", 8), ("coarse classes", 8)],
+)
+def test_a_class_map_is_one_byte_a_pixel(task, side):
     make, options = TASKS[task]
     passes.embed(graph := make(1), **options)
-    assert [(t.dtype, t.shape) for t in graph.outputs] == [(np.uint8, [1, 8, 8])]
+    assert [(t.dtype, t.shape) for t in graph.outputs] == [(np.uint8, [1, side, side])]
 
 
 def first_plane(layout="float[1, 3, 24, 32]", cast="Identity"):
@@ -183,9 +184,11 @@ def test_a_frame_is_resized_in_the_graph_as_on_the_host(bundled, resize, interpo
 @pytest.mark.parametrize("frame_size", [None, (32, 24)])
 def test_any_kind_of_image_input_becomes_bytes(bundled, layout, cast, frame_size):
     graph, frames = first_plane(layout, cast), [picture(32, 24)]
-    bundle = bundled(graph, app="features", embed=True, frame_size=frame_size)
+    bundle = bundled(graph, preprocess="inception", embed=True, frame_size=frame_size)
     assert bundle.manifest.inputs[0].shape == (1, 24, 32, 1 if "1, 1" in layout else 3)
-    assert_alike(results(bundle, frames), results(bundled(graph, "b", app="features"), frames))
+    assert_alike(
+        results(bundle, frames), results(bundled(graph, "b", preprocess="inception"), frames)
+    )
 
 
 @pytest.fixture(scope="module")
@@ -203,7 +206,7 @@ def predicted(bundle, pictures=PICTURES, **options):
 def test_a_picture_of_another_size_gets_what_it_would_without_a_frame_size(
     bundled, resize, converted
 ):
-    keywords = {"app": "features", "app_options": {"resize": resize}}
+    keywords = {"preprocess": "inception", "app_options": {"resize": resize}}
     pictures = [picture(40, 90), picture(90, 40), picture(33, 33)]
     expected = predicted(bundled(first_plane(), "plain", **keywords), pictures)
     graph, keywords = first_plane(), {**keywords, "frame_size": "90x40"}
@@ -219,7 +222,7 @@ def test_a_picture_of_another_size_gets_what_it_would_without_a_frame_size(
 @pytest.mark.parametrize("task", ["detect", "segment", "pose", "yolov5", "darknet", "centernet"])
 @pytest.mark.parametrize("way", ["compiled", "converted", "from the DLA"])
 def test_a_frame_with_more_candidates_than_the_default_loses_none(bundled, monkeypatch, task, way):
-    monkeypatch.setattr(import_module("jedic.passes.embed.tails"), "USUAL_CANDIDATES", 3)
+    monkeypatch.setattr(import_module("jedic.apps.tasks.embedding"), "USUAL_CANDIDATES", 3)
     make, options = TASKS[task]
     device = {"target": "orin", "split": "dla", "exact": True} if way == "from the DLA" else {}
     expected = predicted(bundled(make(2), "plain", verify=False, **device, **options))
@@ -237,7 +240,7 @@ def test_a_frame_with_more_candidates_than_the_default_loses_none(bundled, monke
 
 
 def test_a_crowd_is_whole_in_a_post_step_of_ones_own(bundled, monkeypatch):
-    monkeypatch.setattr(import_module("jedic.passes.embed.tails"), "USUAL_CANDIDATES", 3)
+    monkeypatch.setattr(import_module("jedic.apps.tasks.embedding"), "USUAL_CANDIDATES", 3)
     make, options = TASKS["segment"]
     bundle = bundled(make(2), embed=True, **options)
     with jedic.Predictor(bundle) as predict, jedic.Pipeline(bundle) as pipeline:
@@ -311,12 +314,13 @@ def test_an_application_of_ones_own_keeps_its_outputs(bundled):
     [
         ({"embed": True}, "has no application"),
         ({"embed": True, "app": f"{__name__}:Inverted"}, "preprocess method of its own"),
+        ({"embed": True, "app": "features"}, "--preprocess: imagenet, inception"),
         ({"frame_size": "1080p"}, "like 1920x1080"),
         ({"frame_size": (0, 4)}, "like 1920x1080"),
         ({"top_k": 3840}, "3,?839"),
-        ({"top_k": 5, "app": "features"}, "means nothing"),
+        ({"top_k": 5, "preprocess": "unit"}, "means nothing"),
         (
-            {"frame_size": "9x9", "app": "features", "app_options": {"interpolation": "area"}},
+            {"frame_size": "9x9", "preprocess": "unit", "app_options": {"interpolation": "area"}},
             "interpolation=linear",
         ),
     ],
@@ -335,7 +339,7 @@ def test_what_cannot_be_embedded_is_refused(bundled, options, message):
     ],
 )
 def test_a_run_cannot_change_what_was_compiled_in(bundled, change, message):
-    bundle = bundled(TASKS["classify"][0](1), app="classify", top_k=3)
+    bundle = bundled(TASKS["classify"][0](1), app="classify", preprocess="unit", top_k=3)
     assert len(results(bundle, options={"resize": "stretch"})[0].classes) == 3
     with pytest.raises(InputError, match=message):
         results(bundle, **change)

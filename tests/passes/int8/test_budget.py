@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import jedic
+from jedic.passes.int8.accuracy import EXPECTED_AGREEMENT
 from jedic.tuning import tune
 from tests.graphs import parse, save
 from tests.passes.int8.test_quantizing import SAMPLES, unbalanced
@@ -49,9 +50,7 @@ def test_a_classifier_keeps_its_answers_however_few_the_images(build, count, max
     assert bundle.manifest.report.accuracy.loss <= (max_loss or 0.1)
 
 
-@pytest.mark.parametrize(
-    ("count", "measure"), [(4, "signal-to-noise at the heads (dB)"), (30, "top-1 agreement")]
-)
+@pytest.mark.parametrize(("count", "measure"), [(4, EXPECTED_AGREEMENT), (30, "top-1 agreement")])
 def test_a_sound_classifier_stays_int8_and_the_budget_is_printed(build, cli, count, measure):
     bundle = build(classifier(0), **CLASSIFY, precision="int8", calibration=pictures(count))
     report = bundle.manifest.report

@@ -9,7 +9,7 @@ from jedic.apps.evaluation.shapes import write_dataset
 from jedic.arrays import relative_error
 from jedic.ir.evaluate import open_session
 from jedic.ir.nodes import producer
-from jedic.passes.int8.channels import FIXED, ChannelGroups, gates, scale_channels
+from jedic.passes.int8.channels import FIXED, ChannelGroups, obstacles, scale_channels
 from jedic.passes.int8.leaky import negate_channels
 from tests.graphs import (
     chain,
@@ -34,7 +34,7 @@ def run(net, inputs):
 
 def with_random_gains(net, device="gpu"):
     """Return how many channels got one."""
-    groups = ChannelGroups(net, {gate.name for gate in gates(net)})
+    groups = ChannelGroups(net, {node.name for node in obstacles(net, lambda node: device)})
     by_group = 2.0 ** np.random.default_rng(0).uniform(-3, 3, groups.count)
     by_group[FIXED] = 1
     factors = {name: by_group[groups[name]] for name in groups if (groups[name] != FIXED).any()}
@@ -61,11 +61,15 @@ def test_any_gains_that_respect_the_ties_change_nothing(seed):
         ("r = Relu(a) c = Conv(r, w) b = Add(c, a)", 8),
         ("p, q = Split <axis = 1> (a) b = Concat <axis = 1> (q, p)", 8),
         ("b = MaxPool <kernel_shape = [2, 2]> (a)", 8),
-        ("b = Tanh(a)", 0),
-        ("b = Mul(a, a)", 0),
+        ("b = Tanh(a)", None),
+        ("b = Mul(a, a)", None),
+        ("b = HardSwish(a)", None),
+        ("s = Softplus(a) t = Tanh(s) b = Mul(a, t)", None),
     ],
 )
 def test_gains_pass_through_what_commutes_with_them(between, free, device):
+    """What does not commute gets its factors afterwards, and only on the GPU."""
+    free = free or (8 if device == "gpu" else 0)
     body = f"a = Conv(x, w) {between} y = Conv(b, w)"
     net = graph("float[1, 8, 6, 6] x", body, w=kernel(8, 8, 1, 1))
     expected = run(net, inputs := feed(net))["y"]

@@ -266,7 +266,7 @@ def test_calibration_sees_the_tensors_that_a_run_does(shapes, tmp_path, monkeypa
     compile_with()
     bundle = compile_with(channels="bgr")
     manifest = bundle.manifest
-    app = open_application(manifest.metadata["application"], manifest.inputs, manifest.outputs)
+    app = open_application(manifest)
     tensor = np.zeros(manifest.inputs[0].shape, np.float32)
     app.preprocess(app.read(image), {"input": tensor})
 
