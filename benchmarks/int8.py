@@ -49,13 +49,22 @@ MODELS = {
     ),
     "MobileNetV2-YOLO": Model("darknet/trained/MobileNetV2-YOLO-Fastest-voc-v2.cfg"),
 }
+# On huggingface.co. They need: pip install ".[network]"
+CLASSIFIERS = {
+    "ResNet-50": Model("microsoft/resnet-50"),
+    "ViT": Model("google/vit-base-patch16-224"),
+    "EfficientNet-B0": Model("timm/efficientnet_b0.ra_in1k"),
+    "MobileNetV3": Model("timm/mobilenetv3_large_100.ra_in1k"),
+    "MobileNetV4": Model("timm/mobilenetv4_conv_small.e2400_r224_in1k"),
+    "ResNet-18": Model("timm/resnet18.a1_in1k"),
+}
 
 
 def measure(settings: Settings) -> None:
     """`--only` takes a model's name, perhaps with `:ours`, `:peers` or `:check`; or `memory`."""
     name, _, part = settings.only.partition(":")
     logging.disable(logging.WARNING)
-    for label, model in MODELS.items():
+    for label, model in {**MODELS, **(CLASSIFIERS if find_spec("timm") else {})}.items():
         if name in ("", label):
             trial = _Trial(label, model, settings)
             for run in [getattr(trial, part)] if part else [trial.ours, trial.peers]:
@@ -70,6 +79,11 @@ class _Trial:
     def __init__(self, name: str, model: Model, settings: Settings) -> None:
         self._name, self._model, self._scratch = name, model, settings.scratch
         self._source, self._coco = settings.data / model.path, settings.data / "coco"
+        if name in CLASSIFIERS:
+            from benchmarks import hub
+
+            network, _ = hub.from_the_hub(model.path)
+            self._source = hub.export(model.path, network, (224, 224), self._scratch, "dynamo")
         bundle = self._compile("float", precision="fp16")
         manifest = bundle.manifest
         self._onnx, self._input = bundle.path / manifest.stages[0].onnx, manifest.inputs[0]
@@ -87,7 +101,8 @@ class _Trial:
         )
 
     def ours(self) -> None:
-        self._ours("`--split dla`", split="dla")
+        if self._name not in CLASSIFIERS:
+            self._ours("`--split dla`", split="dla")
         if self._name in ("Yolo-Fastest", "yolox_nano"):
             self._ours("all pinned to the DLA", split="dla", pin=self._all_on_the_dla())
         self._ours("`--split gpu`", split="gpu")
@@ -144,12 +159,13 @@ class _Trial:
                 theirs,
                 Reader(),
                 per_channel=True,
-                op_types_to_quantize=["Conv"],
+                op_types_to_quantize=["Conv", "MatMul"],
                 calibrate_method=quantization.CalibrationMethod.Percentile,
                 extra_options={
                     "ActivationSymmetric": True,
                     "QuantizeBias": False,
-                    "OpTypesToExcludeOutputQuantization": ["Conv"],
+                    "OpTypesToExcludeOutputQuantization": ["Conv", "MatMul"],
+                    "MatMulConstBOnly": True,
                 },
             )
         self._row("ONNX Runtime, percentile", "|", [Session(theirs, simulate=True)])
@@ -170,6 +186,7 @@ class _Trial:
                 nncf.Dataset(frames),
                 preset=nncf.QuantizationPreset.PERFORMANCE,
                 subset_size=len(frames),
+                model_type=nncf.ModelType.TRANSFORMER if graph.find("LayerNormalization") else None,
                 ignored_scope=nncf.IgnoredScope(names=spared, validate=False),
             )
 

@@ -98,14 +98,15 @@ def _colour(layer: LayerFacts) -> str:
 
 def _graph(layers: Sequence[LayerFacts]) -> Iterator[str]:
     """Draw layers on a line, and longer edges as arcs that bulge with their length."""
+    rows = {layer.index: row for row, layer in enumerate(layers)}
     x = _GUTTER - 12
     for layer in layers:
         for source in layer.sources:
-            top, bottom = (_ROW * index + _ROW // 2 for index in (source, layer.index))
-            bulge = x - min(round(22 * (layer.index - source - 1) ** 0.45), 140)
+            top, bottom = (_ROW * rows[index] + _ROW // 2 for index in (source, layer.index))
+            bulge = x - min(round(22 * (rows[layer.index] - rows[source] - 1) ** 0.45), 140)
             yield f'<path d="M{x} {top}C{bulge} {top} {bulge} {bottom} {x} {bottom}"/>'
     for layer in layers:
-        y = _ROW * layer.index + _ROW // 2
+        y = _ROW * rows[layer.index] + _ROW // 2
         yield f'<circle class="{_colour(layer)}" cx="{x}" cy="{y}" r="6"/>'
 
 
@@ -113,7 +114,8 @@ def _rows(inspection: Inspection) -> Iterator[str]:
     layers = inspection.layers
     most_work = max((layer.macs for layer in layers), default=0)
     most_bytes = max((layer.cut_bytes or 0 for layer in layers), default=0)
-    ends = {stage.layers[1] for stage in inspection.stages[:-1]}
+    cuts = (stage.layers[1] for stage in inspection.stages[:-1])
+    ends = {max((x.index for x in layers if x.index <= cut), default=0) for cut in cuts}
     for layer in layers:
         colour = _colour(layer)
         crossing = ""

@@ -111,6 +111,8 @@ def inspect_bundle(bundle: Bundle) -> Inspection:
     precision = manifest.stages[0].precision
     assignments = [stage.assignment for stage in manifest.stages]
     layers = _with_devices(_layer_facts(graph, verdicts, precision), graph, assignments)
+    if "darknet" not in manifest.metadata:  # whose heads and routes never have nodes
+        layers = [facts for facts, layer in zip(layers, graph.layers) if layer.nodes]
     return Inspection(
         manifest.model,
         manifest.target,

@@ -23,19 +23,19 @@ SIZES = {DETR: (800, 1066)}  # what its processor makes of a 4:3 photo
 def library():
     """Return a function from a model's name to its network and processor."""
     pytest.importorskip("timm")
-    from tests.apps import exporting
+    from benchmarks import hub
 
-    return functools.lru_cache(2)(exporting.from_the_hub)
+    return functools.lru_cache(2)(hub.from_the_hub)
 
 
 @pytest.fixture(scope="module")
 def exported(library, tmp_path_factory):
-    from tests.apps import exporting
+    from benchmarks import hub
 
     @functools.lru_cache(None)
     def export(name, exporter):
         size, folder = SIZES.get(name, (224, 224)), tmp_path_factory.mktemp("export")
-        return exporting.export(name, library(name)[0], size, folder, exporter)
+        return hub.export(name, library(name)[0], size, folder, exporter)
 
     return export
 

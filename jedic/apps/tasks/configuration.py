@@ -243,6 +243,8 @@ def _of_processor(found: Configuration, path: Path, model_type: str) -> Configur
     kind = kind or "ConvNext" * ("crop_pct" in given and "crop_size" not in given)
     levels, usual, _ = _PROCESSORS.get(kind, ({}, {}, ""))
     usual = {"image_mean": levels.get("mean"), "image_std": levels.get("std"), **usual}
+    if kind == "MobileViT":  # its files may say so, but it never does
+        given["do_normalize"] = False
     processor = _convert(path, {**usual, **given}, _Processor)
 
     steps = {key for key, value in given.items() if key.startswith("do_") and value}

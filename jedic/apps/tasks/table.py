@@ -99,7 +99,7 @@ class TableDetector(Detector):
         return Detections(
             self._corners(rows["box"], chosen),
             scores[row, classes],
-            rows["class"][:, 0] if "class" in rows else classes,
+            np.rint(rows["class"][:, 0]) if "class" in rows else classes,
             masks=rows.get("mask"),
             keypoints=self._keypoints(rows["keypoints"], chosen) if "keypoints" in rows else None,
             angles=rows["angle"][:, 0] if "angle" in rows else None,
@@ -169,7 +169,7 @@ class TableDetector(Detector):
         bound = next(parts[part] for part in _SCORING if part in parts)
         hopeful = (bound.max(axis=1) > floor) | (self.decoder.activation != "none")
         if "image" in parts:
-            hopeful &= parts["image"][:, 0] == getattr(outputs, "index", 0)
+            hopeful &= np.rint(parts["image"][:, 0]) == getattr(outputs, "index", 0)
         if "count" in parts:
             places = np.arange(len(hopeful)) - self._first_row(outputs)
             hopeful &= (places >= 0) & (places < parts.pop("count")[0, 0])

@@ -138,10 +138,10 @@ def _trials(
 
 
 def what_decides(head: Array, app: Application) -> Array:
-    """Take off what all of a frame's logits share, where a softmax ignores it. It can be most."""
-    if not app.is_shift_invariant:
+    """Take off what all classes' logits share, where a softmax ignores it. It can be most."""
+    if not app.is_shift_invariant or app.classes not in head.shape[1:]:
         return head
-    return np.asarray(head - head.mean(axis=tuple(range(1, head.ndim)), keepdims=True))
+    return np.asarray(head - head.mean(axis=head.shape.index(app.classes, 1), keepdims=True))
 
 
 def _noise_share(found: Array, exact: Array) -> float:

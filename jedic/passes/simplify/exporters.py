@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from typing import Sequence, Tuple
+
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from jedic.arrays import Array
 from jedic.ir import Graph
-from jedic.ir.nodes import constant, is_float, is_op, is_static, producer, reads
+from jedic.ir.nodes import constant, elements, is_float, is_op, is_static, producer, reads
 from jedic.passes.simplify.fusion import fusable_source
 
 _SHUFFLES = ("Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
+
+_Step = Tuple[int, int]  # through the first tensor's memory: how many, and how far apart
 
 
 def merge_shuffles(graph: Graph) -> None:
@@ -18,8 +21,6 @@ def merge_shuffles(graph: Graph) -> None:
 
     Before:  x -> Reshape -> Transpose -> Reshape -> Transpose -> Reshape -> y
     After:   x -> Reshape -> Transpose -> y
-
-    It does so if NumPy can follow it without a copy, and the strides then tell the order.
     """
     for last in graph.find(where=_is_shuffle):
         run = [last]
@@ -33,19 +34,17 @@ def merge_shuffles(graph: Graph) -> None:
 def _is_shuffle(node: gs.Node | None) -> bool:
     if node is None or not is_op(node, *_SHUFFLES):
         return False
-    return len(reads(node)) == 1 and is_static(node.inputs[0]) and is_static(node.outputs[0])
+    return len(reads(node)) == 1 and elements(node.inputs[0]) > 0 and is_static(node.outputs[0])
 
 
 def _shorten(graph: Graph, run: list[gs.Node]) -> bool:
-    x = run[0].inputs[0]
-    view = memory = np.empty(x.shape, np.uint8)
-    for node in run:
-        is_turn, shape = node.op == "Transpose", node.outputs[0].shape
-        view = view.transpose(node.attrs.get("perm")) if is_turn else view.reshape(shape)
-    if not np.may_share_memory(view, memory):
+    x, shape = run[0].inputs[0], run[-1].outputs[0].shape
+    if (strides := _strides_after(run)) is None:
         return False
-    order = _order_in_memory(view)
-    stored = [view.shape[axis] for axis in order]
+    # An axis of size 1 lies anywhere, so it stays where it is.
+    moved = dict(zip(strides, sorted(strides, key=lambda axis: -strides[axis])))
+    order = [moved.get(axis, axis) for axis in range(len(shape))]
+    stored = [shape[axis] for axis in order]
     reshapes, transposes = stored != list(x.shape), order != sorted(order)
     if reshapes + transposes >= len(run):
         return False
@@ -55,11 +54,38 @@ def _shorten(graph: Graph, run: list[gs.Node]) -> bool:
     return True
 
 
-def _order_in_memory(view: Array) -> list[int]:
-    """An axis of size 1 lies anywhere, so it stays where it is."""
-    longer = [axis for axis, size in enumerate(view.shape) if size > 1]
-    moved = dict(zip(longer, sorted(longer, key=lambda axis: -view.strides[axis])))
-    return [moved.get(axis, axis) for axis in range(view.ndim)]
+def _strides_after(run: list[gs.Node]) -> dict[int, int] | None:
+    """Return how each long axis of the result steps through the first input, if it does evenly."""
+    steps: list[_Step] = [(elements(run[0].inputs[0]), 1)]
+    for node in (node for node in run if node.op == "Transpose"):
+        if (axes := _by_axis(steps, node.inputs[0].shape)) is None:
+            return None
+        steps = [
+            step for axis in node.attrs.get("perm", range(len(axes))[::-1]) for step in axes[axis]
+        ]
+    axes = _by_axis(steps, run[-1].outputs[0].shape)
+    if axes is None or any(len(own) > 1 for own in axes):
+        return None
+    return {axis: own[0][1] for axis, own in enumerate(axes) if own}
+
+
+def _by_axis(steps: Sequence[_Step], shape: Sequence[int]) -> list[list[_Step]] | None:
+    """Join the steps that follow on from each other, and share them out among these axes."""
+    left: list[_Step] = []  # the outermost last
+    for count, stride in reversed(steps):
+        joins = left and stride == left[-1][0] * left[-1][1]
+        left.append((count * left[-1][0], left.pop()[1]) if joins else (count, stride))
+    axes: list[list[_Step]] = []
+    for size in shape:
+        axes.append([])
+        while size > 1:
+            count, stride = left.pop()
+            if max(count, size) % (taken := min(count, size)):
+                return None
+            left += [(count // taken, stride)] * (count > taken)
+            axes[-1].append((taken, stride * count // taken))
+            size //= taken
+    return axes
 
 
 def clear_attention(graph: Graph) -> None:

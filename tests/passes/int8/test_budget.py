@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
+from onnx import numpy_helper
 
 import jedic
 from jedic.passes.int8.accuracy import EXPECTED_AGREEMENT
 from jedic.tuning import tune
-from tests.graphs import parse, save
+from tests.graphs import kernel, parse, save
 from tests.passes.int8.test_quantizing import SAMPLES, unbalanced
 from tests.search.graphs import convolutions
 from tests.search.test_auto import plan
@@ -98,3 +99,30 @@ def test_a_model_that_may_take_pixel_values_is_probed_with_them(build):
         parse("float[1, 3, 16, 16] x", body), "gpu", app="features", app_options={"scale": 1 / 255}
     )
     assert known.manifest.report.lifts == []
+
+
+def test_what_all_logits_share_is_not_counted_as_noise(build):
+    """A softmax ignores it, so it changes neither an answer nor a score."""
+
+    def loss(shared):
+        model = classifier(0)
+        head = next(tensor for tensor in model.graph.initializer if tensor.name == "u")
+        head.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(head) + shared, "u"))
+        given = {"precision": "int8", "calibration": pictures(8), "exact": True}
+        return build(
+            model, **CLASSIFY, **given, calibration_method="max"
+        ).manifest.report.accuracy.loss
+
+    assert loss(np.float32(30)) == pytest.approx(loss(np.float32(0)), rel=0.5)
+
+
+def test_squeeze_and_excite_stays_in_fp16_on_the_gpu(build):
+    body = """a = Conv(x, w) m = ReduceMean <axes = [2, 3]> (a) s = Conv(m, v) e = Sigmoid(s)
+        g = Mul(a, e) b = Conv(g, v) y = Conv(b, v)"""
+    model = parse("float[1, 3, 16, 16] x", body, w=kernel(8, 3, 3, 3), v=kernel(8, 8, 1, 1))
+
+    report = build(
+        model, preprocess="unit", precision="int8", calibration=pictures(8)
+    ).manifest.report
+
+    assert [lift.layers for lift in report.lifts if "pooled" in lift.reason] == [[2]]

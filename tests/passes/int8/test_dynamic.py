@@ -7,8 +7,19 @@ from onnxruntime.quantization import QuantType, quantize_dynamic
 import jedic
 from jedic.arrays import relative_error
 from jedic.passes.int8.dequantizing import dequantize
+from jedic.report.inspection import inspect_bundle
 from jedic.runtime.host.sessions import CannotLoad
-from tests.graphs import kernel, noise, ops, parse, run_bundle, run_onnx, stage_graphs
+from tests.graphs import (
+    devices,
+    kernel,
+    noise,
+    ops,
+    parse,
+    run_bundle,
+    run_onnx,
+    save,
+    stage_graphs,
+)
 
 FRAME = {"x": noise(1, 8, 16, 16)}
 MODEL = parse(
@@ -67,3 +78,43 @@ def test_a_published_dynamic_yolo_becomes_float(data):
     except CannotLoad:
         pytest.skip("this ONNX Runtime has no ConvInteger for signed weights to compare with")
     assert relative_error(graph.run(frame)["output0"], quantized) < 0.1
+
+
+def activated(folder):
+    body = " ".join(
+        f"c{i} = Conv <pads = [1, 1, 1, 1]> (m{i}, w, b) m{i + 1} = Relu(c{i})" for i in range(3)
+    )
+    model = parse(
+        "float[1, 8, 16, 16] m0", body, "float[1, 8, 16, 16] m3", w=kernel(8, 8, 3, 3), b=noise(8)
+    )
+    for index, node in enumerate(model.graph.node):
+        node.name = f"node{index}"
+    quantize_dynamic(save(model, folder / "float.onnx"), folder / "dynamic.onnx")
+    return folder / "dynamic.onnx"
+
+
+@pytest.mark.parametrize("offset", [0, 1], ids=["the convolution's number", "its scaling's"])
+def test_a_dequantized_convolution_keeps_its_layer_type_and_name(tmp_path, offset):
+    path = activated(tmp_path)
+    layer = [layer for layer in jedic.load(path).layers if layer.macs][1]
+    options = {"target": "orin", "split": "dla", "pin": f"{layer.index + offset}=gpu"}
+
+    bundle = jedic.compile(path, output=tmp_path / "b", **options)
+
+    own = stage_graphs(bundle)[1].layer(layer.index)
+    assert devices(bundle) == ["dla0", "gpu", "dla0"]
+    assert (own.type, own.macs, ops(own)) == (layer.type, layer.macs, ["Conv", "Relu"])
+    assert bundle.manifest.report.layers[layer.index].name == layer.nodes[0].name
+    assert [row.type for row in inspect_bundle(bundle).layers] == ["ConvInteger"] * 3
+
+
+def test_a_cut_after_a_dequantized_convolution_leaves_it_before_the_cut(tmp_path):
+    path = activated(tmp_path)
+    layer = next(layer for layer in jedic.load(path).layers if layer.macs)
+    options = {"target": "orin", "split": f"dla:gpu@layer{layer.index}", "output": tmp_path / "b"}
+    assert ops(stage_graphs(jedic.compile(path, **options))[0]) == ["Conv", "Relu"]
+
+
+def test_pinning_a_layer_that_dequantizing_has_emptied_says_so(tmp_path, caplog):
+    jedic.compile(activated(tmp_path), target="orin", pin="0=gpu", output=tmp_path / "b")
+    assert "--pin 0 changes nothing" in caplog.text

@@ -1,5 +1,7 @@
 """The steps that make a network quantize well, each by itself."""
 
+import shutil
+
 import cv2
 import numpy as np
 import pytest
@@ -197,3 +199,32 @@ def test_a_gated_network_in_which_nothing_is_rounded_compiles(build):
     )
     report = build(model, "gpu", precision="int8", calibration=SAMPLES).manifest.report
     assert report.accuracy.loss == 0
+
+
+def test_a_gelu_with_outlying_channels_is_equalized_and_its_cache_repeats_that(build, tmp_path):
+    sizes = np.where(np.arange(32) < 2, 200, 1).astype(np.float32)
+    body = "a = MatMul(x, up) g = Gelu(a) b = MatMul(g, down) y = MatMul(b, last)"
+    weights = {"up": noise(16, 32) / 4 * sizes, "down": noise(32, 16, seed=1) / sizes[:, None]}
+    model = parse("float[1, 50, 16] x", body, opset=20, last=noise(16, 4), **weights)
+    given, inputs = {"precision": "int8", "max_loss": 1}, {"x": noise(1, 50, 16, seed=5)}
+    expected = run_onnx(model, inputs)["y"]
+
+    bundle = build(model, calibration=noise(10, 50, 16, seed=7), **given)
+
+    assert relative_error(run_bundle(bundle, inputs)["y"], expected) < 0.05
+    cache = shutil.copy(bundle.path / "stages/calibration.cache", tmp_path)
+    again = build(model, calibration=cache, precision="int8")
+    assert relative_error(run_bundle(again, inputs)["y"], expected) < 0.05
+
+
+def test_a_channel_that_is_quiet_in_every_sample_is_not_cut_off_when_it_wakes(build):
+    quiet = np.where(np.arange(8) == 0, 0.01, 1).astype(np.float32)[:, None, None]
+    body = "a = Conv(x, same) r = Relu(a) b = Conv(r, w) y = Conv(b, w)"
+    weights = {"same": np.eye(8, dtype=np.float32)[..., None, None], "w": kernel(8, 8, 1, 1)}
+    model = parse("float[1, 8, 7, 7] x", body, **weights)
+    options = {"precision": "int8", "max_loss": 1, "exact": True, "layer_precision": "0=fp16"}
+
+    bundle = build(model, calibration=noise(10, 8, 7, 7) * quiet, **options)
+
+    inputs = {"x": noise(1, 8, 7, 7, seed=3)}
+    assert relative_error(run_bundle(bundle, inputs)["y"], run_onnx(model, inputs)["y"]) < 0.05
