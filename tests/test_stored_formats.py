@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jedic
-from jedic.apps.tasks.registry import open_application
+from jedic.apps.tasks.registry import Request, open_application
 from jedic.bundle.manifest import checksum
 from jedic.mapping import Split
 from jedic.migrations import earlier_digest
@@ -50,6 +50,16 @@ def test_stored_applications_give_the_results_that_they_gave(name):
     found = result(app, outputs)
     sums = {field: np.sum(getattr(found, field), dtype=float) for field in case["sums"]}
     assert sums == pytest.approx(case["sums"], rel=1e-4, abs=5e-4)  # stored to three places
+
+
+def test_pre_processing_that_was_unknown_is_still_asked_for():
+    settings = json.loads((FORMAT_1 / "unsettled.json").read_text())
+    edges = specs({"input": (1, 3, 64, 64)}), specs({"y": (1, 10)})
+    manifest = manifest_of({"application": settings}, *edges)
+
+    with pytest.raises(jedic.InputError, match="--preprocess"):
+        open_application(manifest).task.require_settled()
+    assert open_application(manifest, Request(preprocess="unit")).task.is_settled
 
 
 def test_the_rounding_that_a_plan_held_reaches_the_self_test(tmp_path):

@@ -16,6 +16,7 @@ USUAL_FRAME = 1920, 1080
 
 # Of one EPYC core, rounded. The times under the GIL are from `python -m benchmarks host`.
 _RESIZE_NS, _LEVEL_NS, _SCAN_NS = 2.0, 0.4, 0.3  # for a pixel, an input value, an output value
+_ANTIALIAS_NS, _ENLARGE_NS = 6.0, 3.0  # for a pixel of the frame: Pillow's filters, a class map
 _COPY_NS = 0.03  # for a byte
 _SCHEDULING_MS, _SUPPRESSING_MS = (0.1, 0.03), (0.1, 0.05)  # for a batch, and for each frame
 _DECODING_MS = 0.1  # for a frame whose outputs the host decodes
@@ -43,16 +44,18 @@ def host_cost(
     embedding, is_detector = app.task.embedding, app.kind == "detection"
     has_tail = embedding.has_tail if embedding else embedded and is_detector
     outputs = 0 if has_tail else sum(tensor.nbytes for tensor in manifest.outputs)
+    pixels = math.prod((embedding and embedding.frame_size) or USUAL_FRAME)
     if not app.takes_images:
         nanoseconds = (sum(tensor.nbytes for tensor in manifest.inputs) + outputs) * _COPY_NS
     elif _has_kernel(app, manifest) or (embedding and embedding.frame_size):
-        frame = math.prod((embedding and embedding.frame_size) or USUAL_FRAME) * 3
-        nanoseconds = manifest.batch * frame * _COPY_NS + outputs / 4 * _SCAN_NS
+        nanoseconds = manifest.batch * pixels * 3 * _COPY_NS + outputs / 4 * _SCAN_NS
     else:
         width, height = app.preprocessor.scaled_size(*USUAL_FRAME)
+        is_antialiased = app.preprocessor.settings.interpolation.startswith("pillow")
+        resizing = pixels * _ANTIALIAS_NS if is_antialiased else width * height * _RESIZE_NS
         levels = 0 if embedding or embedded else math.prod(app.layout[:3])
-        each_frame = width * height * _RESIZE_NS + levels * _LEVEL_NS
-        nanoseconds = manifest.batch * each_frame + outputs / 4 * _SCAN_NS
+        nanoseconds = manifest.batch * (resizing + levels * _LEVEL_NS) + outputs / 4 * _SCAN_NS
+    nanoseconds += manifest.batch * pixels * _ENLARGE_NS if app.kind == "segmentation" else 0
     steps = [_SCHEDULING_MS, _SUPPRESSING_MS] if is_detector else [_SCHEDULING_MS]
     serial = sum(once / manifest.batch + each for once, each in steps)
     serial += _DECODING_MS if is_detector and not has_tail else 0

@@ -121,3 +121,13 @@ def test_the_host_is_counted_and_embedding_relieves_it(cli):
     assert plain["estimated_embedded_fps"] > plain["estimated_end_to_end_fps"]
     slow = plan("zoo:yolov4-tiny", target="xavier-nx", split="gpu", precision="fp32").report
     assert (slow.estimated_end_to_end_fps, slow.advice) == (slow.estimated_fps, [])
+
+
+@pytest.mark.parametrize(
+    "dearer", [{"app": "segment"}, {"app_options": {"interpolation": "pillow-bicubic"}}]
+)
+def test_work_on_every_pixel_of_the_frame_is_counted(dearer):
+    usual = {"target": "cpu", "app": "features", "preprocess": "unit"}
+    graph = parse("float[1, 3, 32, 32] x", "y = Conv(x, w)", w=kernel(4, 3, 1, 1))
+    cheap, dear = (plan(graph, **{**usual, **more}).report for more in ({}, dearer))
+    assert dear.estimated_host_fps < cheap.estimated_host_fps / 2

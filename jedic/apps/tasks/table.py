@@ -99,7 +99,7 @@ class TableDetector(Detector):
         return Detections(
             self._corners(rows["box"], chosen),
             scores[row, classes],
-            np.rint(rows["class"][:, 0]) if "class" in rows else classes,
+            rows["class"][:, 0] if "class" in rows else classes,
             masks=rows.get("mask"),
             keypoints=self._keypoints(rows["keypoints"], chosen) if "keypoints" in rows else None,
             angles=rows["angle"][:, 0] if "angle" in rows else None,

@@ -101,9 +101,14 @@ NORMALIZED = {"image_mean": IMAGENET["mean"], "image_std": IMAGENET["std"]}
             None,
             by_pillow((20, 20), 3, (2, 2)),
         ),
+        (
+            {**VIT, "image_processor_type": "MobileViTImageProcessor"},
+            None,
+            by_pillow((16, 16), 3, mean=0, std=1)[::-1],
+        ),
         (None, TIMM, by_pillow((27, 20), 3, (6, 2), **LEVELS)),
     ],
-    ids=["ViT", "ConvNeXt", "DINOv2", "DeiT", "timm"],
+    ids=["ViT", "ConvNeXt", "DINOv2", "DeiT", "MobileViT", "timm"],
 )
 def test_the_files_beside_a_model_give_its_librarys_input(
     folder, processor, config, expected, ends
