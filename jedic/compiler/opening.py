@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Iterator, Sequence
 
 from jedic import limits
+from jedic.apps.tasks.sources import named_file
 from jedic.bundle.draft import Draft
 from jedic.compiler.compilation import Compilation, Extent, Pass
 from jedic.compiler.passes import PASSES
@@ -143,10 +144,9 @@ def source_graph(model: StrPath | Graph, options: Options, *, shapes_only: bool 
     if isinstance(model, Graph):
         graph = _own_copy(model, options)
     else:
-        shape, batch = options.input_shape, options.batch
-        graph = load_model(
-            model, options.weights, shape, batch, options.classes, shapes_only=shapes_only
-        )
+        given = options.weights, options.input_shape, options.batch, options.classes
+        named = named_file(options.preprocess)
+        graph = load_model(model, *given, shapes_only=shapes_only, configuration=named)
     _check_frames(options, batch_size(graph, options.batch))
     require_architecture(graph, options)
     return graph

@@ -12,13 +12,14 @@ import msgspec
 
 from jedic import __version__
 from jedic.apps.tasks.names import read_names
-from jedic.apps.tasks.sources import FROM_A_FILE, is_file
+from jedic.apps.tasks.sources import is_file
 from jedic.bundle.report import Provenance
 from jedic.compiler.compilation import Compilation
 from jedic.compiler.recipe_files import plain_values
 from jedic.files import StrPath, sha256
 from jedic.ir import Graph
 from jedic.ir.digests import content_digest
+from jedic.ir.graph import CONFIGURATION
 from jedic.models import model_files
 from jedic.options import Recipe, keywords_of
 from jedic.passes.outline import request_in
@@ -51,7 +52,7 @@ def provenance(c: Compilation, model_hash: str, recipe_hash: str) -> Provenance:
 def settled_recipe(c: Compilation, model: StrPath | Graph) -> Recipe:
     """Return the recipe with all that was decided or found spelt out, and no file to depend on.
 
-    A graph was given its shapes as it was loaded, so the recipe must give them to its file.
+    A graph was given its shapes as it was loaded, and a configuration may have given them too.
     """
     recipe, (manifest, _) = c.recipe, c.outline
     shapes = {tensor.name: tensor.static_shape or () for tensor in manifest.inputs}
@@ -60,16 +61,18 @@ def settled_recipe(c: Compilation, model: StrPath | Graph) -> Recipe:
     task, request = c.outline.task, request_in(recipe)
     asked = {key: value for key, value in task.options.items() if key.lower() in request.keys}
     preprocess, names = recipe.preprocess, recipe.names
-    if is_file(preprocess) or (not preprocess and task.basis.startswith(FROM_A_FILE)):
-        names = list(task.names) if preprocess and not names and task.names else names
+    is_configured = CONFIGURATION in c.graph.metadata or is_file(preprocess)
+    if is_configured and task.is_settled and task.preprocessing is not None:
+        names = list(task.names) if is_file(preprocess) and not names and task.names else names
         preprocess = msgspec.to_builtins(task.preprocessing)
         asked.update({key: x for key, x in task.options.items() if (key, x) == _OF_A_FILE})
+    was_shaped = isinstance(model, Graph) or is_configured
     return replace(
         recipe,
         **keywords_of(c.mapping),
         target=str(c.target),
         batch=manifest.batch if is_batched else recipe.batch,
-        input_shape=named if is_batched and isinstance(model, Graph) else recipe.input_shape,
+        input_shape=named if is_batched and was_shaped else recipe.input_shape,
         app=recipe.app or (task.name if task.is_built_in else None),
         preprocess=preprocess,
         app_options=msgspec.to_builtins(asked) or None,

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from jedic import limits
+from jedic.apps.tasks.configuration import Configuration
 from jedic.errors import InputError
 from jedic.files import StrPath
 from jedic.ir import Graph
@@ -48,6 +49,7 @@ def load_model(
     classes: int | None,
     *,
     shapes_only: bool,
+    configuration: Configuration | None = None,
 ) -> Graph:
     """Like `load`. With `shapes_only`, a darknet or zoo network needs no weights."""
     spec, shapes = os.fspath(model), parse_shapes(input_shape)
@@ -81,7 +83,7 @@ def load_model(
         raise InputError(f"{path} holds its own weights.", "Use --weights with a cfg or zoo:NAME.")
     from jedic.models.onnx import load_onnx
 
-    return load_onnx(path, shapes, batch)
+    return load_onnx(path, shapes, batch, configuration)
 
 
 def _refuse_usual_slips(spec: str) -> None:

@@ -23,14 +23,19 @@ _KEEP_AXES = (*_KEEP_RANGE, *ELEMENTWISE, "AveragePool", "Concat", "MaxPool", "P
 
 def read_evidence(graph: Graph) -> Evidence:
     outputs, told = graph.outputs, Evidence.of_metadata(graph.metadata, graph.properties)
+    weightless = [n for n in range(1, len(outputs)) if _is_weightless(graph, n)]
+    derived = [outputs[n].name for n in weightless if _is_derived(graph, n)]
+    own = order.needed(graph.nodes, [t for t in outputs if t.name not in derived])
+    inner = {t.name for node in own for t in reads(node)}
     return replace(
         told,
         rescales=(_input_range(graph) or 0) if graph.inputs else 0,
         ends_in={t.name: ending for t in outputs if (ending := _ending(t))},
         runs={t.name: runs for t in outputs if (runs := _runs(t))},
         channel_axes={t.name: axis for t in outputs if (axis := _channel_axis(t))},
-        taps=[t.name for t in outputs if t.outputs],
-        weightless=[t.name for n, t in enumerate(outputs) if n and _is_weightless(graph, n)],
+        derived=derived,
+        taps=[t.name for t in outputs if t.name in inner],
+        weightless=[outputs[n].name for n in weightless],
     )
 
 
@@ -127,3 +132,10 @@ def _is_weightless(graph: Graph, index: int) -> bool:
     earlier = {node.name for node in order.needed(graph.nodes, graph.outputs[:index])}
     own = order.needed(graph.nodes, [graph.outputs[index]])
     return not any(is_learned(node) for node in own if node.name not in earlier)
+
+
+def _is_derived(graph: Graph, index: int) -> bool:
+    """Tell whether the outputs before one are all that it takes to compute it."""
+    own = order.needed(graph.nodes, [graph.outputs[index]], graph.outputs[:index])
+    given = {tensor.name for tensor in graph.inputs}
+    return not any(tensor.name in given for node in own for tensor in reads(node))

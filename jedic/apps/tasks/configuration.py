@@ -32,18 +32,19 @@ _APPLICATIONS = {  # by how the class of the network ends
 _WITH_NO_OBJECT = ("detr", "table-transformer", "yolos")  # the other detectors have sigmoids
 
 _CROPS = {"do_center_crop": True, "crop_size": 224}
+_FLIPS = {"do_center_crop": True, "do_flip_channel_order": True}
 # What each processor does where its file is silent, and the networks whose files may not name it.
 _PROCESSORS: dict[str, tuple[Mapping[str, Any], dict[str, Any], str]] = {
     "ViT": (INCEPTION, {}, "vit swin swinv2 swiftformer vit_mae vit_msn"),
     "DeiT": (INCEPTION, {"resample": 3, "size": 256, **_CROPS}, "deit"),
-    "Beit": (INCEPTION, {"resample": 3, "do_center_crop": False}, "beit data2vec-vision"),
+    "Beit": (INCEPTION, {"resample": 3}, "beit data2vec-vision"),
     "Siglip": (INCEPTION, {"resample": 3}, "siglip"),
     "Bit": (CLIP, {"resample": 3, "size": 224, **_CROPS}, "bit dinov2 focalnet hiera"),
     "CLIP": (CLIP, {"resample": 3, "size": 224, **_CROPS}, "clip"),
     "ConvNext": (INCEPTION, {"resample": 3, "size": 384}, "convnext convnextv2 cvt regnet resnet"),
     "MobileNetV1": (INCEPTION, {"size": 256, **_CROPS}, "mobilenet_v1"),
     "MobileNetV2": (INCEPTION, {"size": 256, **_CROPS}, "mobilenet_v2"),
-    "MobileViT": (UNIT, {"resample": 3, "do_flip_channel_order": True}, "mobilevit mobilevitv2"),
+    "MobileViT": (UNIT, {"resample": 3, **_FLIPS}, "mobilevit mobilevitv2"),
     "EfficientNet": (INCEPTION, {"resample": 3, "include_top": True}, "efficientnet"),
     "PoolFormer": (IMAGENET, {"resample": 3, "size": 224, "crop_pct": 0.9, **_CROPS}, "poolformer"),
     "Levit": (IMAGENET, {"resample": 3, "size": 224, "crop_pct": 0.875, **_CROPS}, "levit"),
@@ -58,7 +59,10 @@ _PROCESSORS: dict[str, tuple[Mapping[str, Any], dict[str, Any], str]] = {
 }
 _SQUARE_BEFORE_CROPPING = ("Beit", "DeiT", "EfficientNet")  # a bare size is both sides to them
 _CONVNEXT_STRETCHES_FROM = 384
-_HARMLESS = ("do_convert_annotations", "do_convert_rgb", "do_reduce_labels")
+_HARMLESS = (
+    "do_convert_annotations", "do_convert_rgb", "do_reduce_labels",
+    "do_flip_channels", "do_resize_and_center_crop",  # older names of what is done by default
+)  # fmt: skip
 
 T = TypeVar("T")
 Size = Union[int, List[int], Dict[str, Optional[int]], None]
@@ -129,7 +133,7 @@ class _Timm(msgspec.Struct):
     crop_mode: str = "center"
     test_input_size: Optional[Tuple[int, int, int]] = None
     test_crop_pct: Optional[Fraction] = None
-    num_classes: int = 0
+    num_classes: int = 1000
 
 
 class _Unsupported(Exception):
@@ -193,7 +197,8 @@ def _from_documents(path: Path, network: Mapping[str, Any], processor: Path) -> 
         if part:
             timm = _convert(path, part, _Timm)
             classes = _convert(path, network.get("num_classes", timm.num_classes), int)
-            found = replace(found, file=path.name, classes=classes, application="classify")
+            application = "classify" if classes else ""  # a model without a head gives features
+            found = replace(found, file=path.name, classes=classes, application=application)
             found = _of_timm(found, timm)
         else:
             found = _with_task(found, kinds := _convert(path, network, _Network))
@@ -259,6 +264,8 @@ def _of_processor(found: Configuration, path: Path, model_type: str) -> Configur
         processor.do_normalize or processor.include_top
     ):
         return replace(found, problem="gives no image_mean and image_std")
+    if kind not in _PROCESSORS and processor.crop_size and processor.do_center_crop is None:
+        return replace(found, problem="gives a crop_size, but no do_center_crop")
     resize, size, kept = _geometry(processor, kind)
     options = {"resize": resize, **_like_pillow(_FILTERS[processor.resample]), **_levels(processor)}
     return replace(found, preprocessing=options, size=size, kept=kept)
@@ -273,7 +280,7 @@ def _geometry(processor: _Processor, kind: str) -> tuple[str, tuple[int, int] | 
     if kind == "ConvNext" and shortest:
         resize = "crop" if shortest < _CONVNEXT_STRETCHES_FROM else "stretch"
         return resize, (shortest, shortest), processor.crop_pct or 0.875
-    if processor.do_center_crop is False or not crop:
+    if not (processor.do_center_crop and crop):
         return "stretch", None if _is_a_detrs(kind) and has_one_side else size, 1.0
     if not processor.do_resize or not (shortest or (size and size[0] == size[1])):
         raise _Unsupported("a crop without one size before it")

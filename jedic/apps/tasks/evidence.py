@@ -41,7 +41,8 @@ class Evidence(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     ends_in: Dict[str, str] = {}  # "Sigmoid", "Softmax" or INDEX
     runs: Dict[str, List[Tuple[int, str]]] = {}  # the width and ending of each part that it joins
     channel_axes: Dict[str, int] = {}
-    taps: List[str] = []  # from which the model computes more
+    derived: List[str] = []  # that are worked out from the outputs before them alone
+    taps: List[str] = []  # from which the model computes more than those
     weightless: List[str] = []  # that need no weights beyond those of the outputs before them
     unread: List[str] = []  # that were added to a model, and that its task leaves alone
 

@@ -149,12 +149,12 @@ def _if_any(name: str, model: Signature) -> list[Match]:
 def _parts(model: Signature) -> list[Signature]:
     """Return the model without outputs that may have been added to it, the likeliest first.
 
-    Those are inner tensors, and last ones that need no weights of their own. A model that says
-    what it is can have any others after its own.
+    Those are inner tensors, what is derived from its own, and last ones that need no weights of
+    their own. A model that says what it is can have any others after its own.
     """
     evidence, names = model.evidence, [tensor.name for tensor in model.all_outputs]
     is_told = evidence.task or (model.configuration and model.configuration.application)
-    kept = [[name for name in names if name not in evidence.taps]]
+    kept = [[name for name in names if name not in (*evidence.taps, *evidence.derived)]]
     kept += [names] * (names not in kept)
     for outputs in kept:  # which grows
         if len(outputs) > 1 and (is_told or outputs[-1] in evidence.weightless):

@@ -49,7 +49,8 @@ def mmdeploy(model: Signature) -> list[Reading]:
     """`dets` and `labels`. Its models differ in their pre-processing."""
     if not (decoders := _of_mmdeploy(model)):
         raise model.mismatch("outputs of batch x boxes x 5, and of their labels")
-    is_evident = len(model.outputs) == 2
+    has_masks = [(len(x), x[:2]) for x in model.shapes[2:]] == [(4, model.shapes[0][:2])]
+    is_evident = len(model.outputs) == 2 or has_masks
     return [Reading(decoder, {"resize": "letterbox-corner"}, is_evident) for decoder in decoders]
 
 
@@ -116,7 +117,7 @@ def _of_paddle(model: Signature) -> list[BoxTable]:
     asks_for_scale = any(tensor.name == "scale_factor" for tensor in model.inputs)
     if [len(first), *map(len, rest)] == [3, 3] and first[1:] == (rest[0][2], 4) and asks_for_scale:
         return [replace(BEFORE_NMS, columns="box/scores", box_form="corners")]
-    is_counted = [*map(len, rest)] == [1]
+    is_counted = [*map(len, rest)] in ([1], [1, 3])  # the last would be masks
     if first[1:] != (6,) or not (is_counted or (asks_for_scale and not rest)):
         return []
     orders = _fitting(model, (_PADDLES, *_OF_SIX[:2]))

@@ -69,6 +69,10 @@ def choose_task(model: Signature, carried_names: Sequence[str], request: Request
         return app.task
     if not request.app:
         _announce(app.task)
+    if isinstance(app.decoder, BoxTable):
+        read = match.model.outputs[: len(app.decoder.parts)]
+        if unread := [tensor.name for tensor in model.all_outputs if tensor not in read]:
+            _log.info("detections leave out %s, which only a Pipeline gives.", listed(unread))
     if (names := request.names) is None:
         is_told = model.configuration and sources.heeds_configuration(match) and app.kind != "other"
         carried = carried_names or (
@@ -149,7 +153,8 @@ def _task(match: Match, request: Request, kept: Task | None = None) -> Task:
     flagged, basis = sources.of_flag(request.preprocess, model, known.options if is_habit else None)
     known = known.under(Source(canonical(flagged, pictures), basis))
     given = canonical(request.options or {}, [*shared, *own])
-    options, basis = known.under(Source(given, "as given" * any(key in given for key in LEVELS)))
+    known = known.under(Source(given, "as given" * any(key in given for key in LEVELS)))
+    options, basis = known.under(sources.of_input_type(model)) if pictures else known
     return Task(
         name=name,
         model=model,
@@ -193,6 +198,14 @@ def _recognised(model: Signature, request: Request) -> Match:
         )
     # The outputs mean nothing that we know, but it may be known how the model takes its pictures.
     told = sources.of_metadata(model).under(sources.of_configuration(model, model.configuration))
+    if request.has_levels and len(model.inputs) > 1:
+        raise InputError(
+            "no application fits this model, and a picture fills only one of its inputs.",
+            model.describe(),
+            "Name an application with --app, or describe a detector with --app table.",
+        )
+    if model.configuration and not told.basis and not request.has_levels:
+        _log.warning("the pre-processing is unknown, as %s.", model.configuration.why_not())
     is_known = told.basis and not matches and len(model.inputs) == 1
     return match_of("features" if is_known or request.has_levels else "tensors", model)
 

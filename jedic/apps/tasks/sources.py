@@ -20,7 +20,6 @@ from jedic.files import StrPath
 
 Preprocess = Union[StrPath, Mapping[str, Any], None]  # as --preprocess and a recipe give it
 
-FROM_A_FILE = "as in "
 UNTOLD = "neither it nor a file beside it tells how"
 
 _OF_HUGGING_FACE = ("detr", "rtdetr", "rfdetr")  # whose files overrule what is usual for them
@@ -79,15 +78,21 @@ def of_configuration(model: Signature, configuration: Configuration | None) -> S
     if configuration is None or model.layout is None:
         return Source()
     options = configuration.preprocessing_for(model.layout)
-    return Source(options, FROM_A_FILE + configuration.file if options else "")
+    return Source(options, f"as in {configuration.file}" if options else "")
 
 
 def _of_graph(model: Signature, known: Source) -> Source:
-    """A model that takes whole numbers, or that normalises by itself, gets no more scaling."""
-    is_float = np.dtype(model.inputs[0].dtype).kind == "f"
-    if not (highest := model.evidence.rescales if is_float else 255):
+    """A model that normalises by itself gets no more scaling."""
+    if not (highest := model.evidence.rescales):
         return Source()
     return Source({**UNIT, "scale": highest / 255}, known.basis or "the model scales its own input")
+
+
+def of_input_type(model: Signature) -> Source:
+    """Whole numbers cannot be scaled, whatever is asked."""
+    if np.dtype(model.inputs[0].dtype).kind == "f":
+        return Source()
+    return Source({**UNIT, "scale": 1.0}, "an input of whole numbers takes the bytes")
 
 
 def named_file(preprocess: Preprocess) -> Configuration | None:

@@ -19,10 +19,11 @@ from jedic.models.onnx.reading import import_graph
 from jedic.models.onnx.windows import settle_windows
 
 
-def load_onnx(path: Path, shapes: Shapes, batch: int | None) -> Graph:
+def load_onnx(path: Path, shapes: Shapes, batch: int | None, named: Configuration | None) -> Graph:
+    """A `named` configuration takes the place of one beside the model."""
     model, weights = read_model(path)
     is_ours = any(entry.key == stored.KEY for entry in model.metadata_props)
-    configuration = None if is_ours else find_configuration(path)
+    configuration = named or (None if is_ours else find_configuration(path))
     try:
         graph = import_graph(path.name, model, weights)
         if configuration is not None:

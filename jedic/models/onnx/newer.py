@@ -29,6 +29,9 @@ _NEW_VALUES = {
     ("ScatterElements", "reduction"): ("max", "min"),
     ("ScatterND", "reduction"): ("max", "min"),
 }
+_WITHOUT_REDUCING = {
+    "ReduceL1": "Abs", "ReduceL2": "Abs", "ReduceLogSum": "Log", "ReduceSumSquare": "Mul",
+}  # fmt: skip
 _GRID_MODES = {new: old for old, new in GRID_MODES.items()}
 
 
@@ -104,7 +107,8 @@ def _lower_reduction(node: gs.Node) -> None:
     if axes is not None and axes.size:
         node.attrs["axes"] = axes.ravel().tolist()
     elif node.attrs.get("noop_with_empty_axes"):
-        node.op = "Identity"
+        node.op = _WITHOUT_REDUCING.get(node.op, "Identity")
+        node.inputs = [*node.inputs] * (2 if node.op == "Mul" else 1)
 
 
 def _lower_resize(graph: Graph, node: gs.Node, axes: list[int]) -> None:

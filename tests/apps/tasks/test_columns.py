@@ -79,6 +79,15 @@ def test_mmdeploy_is_read_once_its_pre_processing_is_given(build, row, angles):
     assert angles == (found.angles if angles is None else found.angles.tolist())
 
 
+def test_masks_that_are_not_read_are_named(build, caplog):
+    tables = {"dets": table(30, [*CORNERS, 0.6]), "labels": table(30, [1])[..., 0]}
+    model = Form("", {**tables, "masks": noise(1, 30, 7, 7)}).model()
+    caplog.set_level("INFO")
+
+    assert_found(detect(build(model, target="cpu", preprocess="imagenet")), FOUND)
+    assert "detections leave out masks" in caplog.text
+
+
 PADDLES_INPUTS = "float[1, 2] im_shape, float[1, 3, 64, 64] images, float[1, 2] scale_factor"
 
 
@@ -151,8 +160,14 @@ def pooled(graph):
         graph.add_output(new.op("GlobalAveragePool", graph.tensor("f8")))
 
 
+def derived(graph):
+    """It has the very shape of the model's own."""
+    with graph.append() as new:
+        graph.add_output(new.op("Mul", graph.outputs[0], 0.5))
+
+
 @pytest.mark.parametrize("embed", [False, True])
-@pytest.mark.parametrize("edit", [tapped, tapped_first, pooled])
+@pytest.mark.parametrize("edit", [tapped, tapped_first, pooled, derived])
 @pytest.mark.parametrize("task", ["detect", "segment", "darknet", "detect without metadata"])
 def test_adding_an_output_to_a_detector_keeps_its_task(tmp_path, task, edit, embed):
     graph = TASKS[task][0](1) if task in TASKS else ultralytics(1, "detect")

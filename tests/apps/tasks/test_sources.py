@@ -86,6 +86,7 @@ NORMALIZED = {"image_mean": IMAGENET["mean"], "image_std": IMAGENET["std"]}
     ("processor", "config", "expected"),
     [
         (VIT, None, by_pillow((16, 16), 2)),
+        ({**VIT, "crop_size": 12}, {**PETS, "architectures": []}, by_pillow((16, 16), 2)),
         (
             {"feature_extractor_type": "ConvNextFeatureExtractor", "size": 16, **NORMALIZED},
             None,
@@ -102,13 +103,13 @@ NORMALIZED = {"image_mean": IMAGENET["mean"], "image_std": IMAGENET["std"]}
             by_pillow((20, 20), 3, (2, 2)),
         ),
         (
-            {**VIT, "image_processor_type": "MobileViTImageProcessor"},
+            {**VIT, "feature_extractor_type": "MobileViTFeatureExtractor", "do_flip_channels": 1},
             None,
             by_pillow((16, 16), 3, mean=0, std=1)[::-1],
         ),
         (None, TIMM, by_pillow((27, 20), 3, (6, 2), **LEVELS)),
     ],
-    ids=["ViT", "ConvNeXt", "DINOv2", "DeiT", "MobileViT", "timm"],
+    ids=["ViT", "ViT never crops", "ConvNeXt", "DINOv2", "DeiT", "MobileViT", "timm"],
 )
 def test_the_files_beside_a_model_give_its_librarys_input(
     folder, processor, config, expected, ends
@@ -251,11 +252,39 @@ def test_a_recipe_holds_what_was_read(folder, tmp_path, named):
     assert task_of(changed.manifest).preprocessing.scale == 1
 
 
+@pytest.mark.parametrize("flags", [{}, {"preprocess": "clip"}, {"app_options": {"mean": 0.3}}])
+def test_a_recipe_holds_what_flags_left_of_the_files(folder, tmp_path, flags):
+    first = compiled(model := folder(copier("n, 3, h, w"), VIT), **flags)
+    (tmp_path / "preprocessor_config.json").unlink()
+
+    again = compiled(model, recipe=first.path / "recipe.yaml", batch=2, output=tmp_path / "again")
+
+    assert task_of(again.manifest).options == task_of(first.manifest).options
+    assert again.manifest.inputs[0].shape == (2, 3, 16, 16)
+
+
+def test_a_named_file_fixes_an_open_size_too(folder, tmp_path):
+    (named := tmp_path / "elsewhere.json").write_text(json.dumps(VIT))
+    assert_input(compiled(folder(copier("n, c, h, w")), preprocess=named), by_pillow((16, 16), 2))
+
+
+def test_a_timm_model_without_a_head_gives_features(folder):
+    config = {"architecture": "vit", "num_classes": 0, "pretrained_cfg": TIMM["pretrained_cfg"]}
+    assert compiled(folder(classifier(), None, config)).manifest.application_name == "features"
+
+
+def test_whole_numbers_are_not_said_to_be_scaled(folder):
+    model = parse("uint8[1, 3, 16, 16] x", "y = Cast <to = 1> (x)")
+    task = task_of(compiled(folder(model), preprocess="imagenet").manifest)
+    assert "RGB, x (an input of whole numbers" in task.describe()
+
+
 @pytest.mark.parametrize(
     ("processor", "config", "cause"),
     [
         ({**VIT, "do_pad": True}, None, "asks for do_pad"),
         ({**VIT, "do_thumbnail": True}, None, "asks for do_thumbnail"),
+        ({**VIT, "crop_size": 12}, None, "no do_center_crop"),
         ({"size": 16}, None, "gives no image_mean"),
         (None, PETS, "preprocessor_config.json is not beside config.json"),
         (

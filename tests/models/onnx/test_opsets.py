@@ -156,6 +156,16 @@ def opset_of(path):
     return next(item.version for item in onnx.load(str(path)).opset_import if not item.domain)
 
 
+@pytest.mark.parametrize(
+    ("op", "step"),
+    [("L1", abs), ("L2", abs), ("LogSum", np.log), ("SumSquare", np.square), ("Max", np.array)],
+)
+def test_a_reduction_over_no_axis_still_takes_its_other_steps(op, step):
+    x = np.float32([0.5, 2, 3]) * (1 if op == "LogSum" else -1)
+    model = parse("float[3] x", f"y = Reduce{op} <noop_with_empty_axes = 1> (x)", opset=18)
+    np.testing.assert_allclose(load(model).run({"x": x})["y"], step(x), rtol=1e-6)
+
+
 # Opset 17 cannot take the maximum of truth values.
 STUCK = """a = Gelu(x)  b, c = Split <axis = 1, num_outputs = 2> (a)  d = Less(b, c)
     e = ReduceMax(d, axes)  f = Cast <to = 1> (e)  g = GridSample <mode = "linear"> (b, grid)
