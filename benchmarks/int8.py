@@ -27,6 +27,7 @@ from jedic.apps.evaluation.scoring import open_scorer
 from jedic.apps.evaluation.shapes import write_dataset
 from jedic.apps.io.listing import list_files
 from jedic.apps.tasks.registry import Request, open_application
+from jedic.passes.int8.fp16_fallback import OverBudget
 from jedic.passes.int8.scheme import output_heads
 from jedic.runtime.host.sessions import Session
 
@@ -113,7 +114,11 @@ class _Trial:
 
     def _ours(self, name: str, **options: Any) -> None:
         start, options = time.perf_counter(), {"calibration": self._coco / "calibration", **options}
-        bundle = self._compile("int8", precision="int8", **options)
+        try:
+            bundle = self._compile("int8", precision="int8", **options)
+        except OverBudget:
+            print(f"| {name} | refused, as over the budget |")
+            return
         seconds, stages, report = (
             time.perf_counter() - start,
             bundle.manifest.stages,

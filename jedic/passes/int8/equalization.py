@@ -27,7 +27,7 @@ from jedic.passes.int8.channels import (
     obstacles,
 )
 from jedic.passes.int8.histograms import LEVELS
-from jedic.passes.int8.importance import Curve, Importance, slopes
+from jedic.passes.int8.importance import Curve, Importance, head_results, slopes
 from jedic.passes.int8.scheme import DeviceOf, is_learned, rounded_tensors, shared_scales
 from jedic.passes.int8.statistics import VALUES, Statistics
 
@@ -38,7 +38,7 @@ _MULTIPLES = 2.0 ** (_EXPONENTS / _OCTAVE)
 _ROUNDS = 4
 _FLAT_POSITIONS = 2000  # in a map of this size, rounding does twice the harm of independent noise
 _BOUNDED = ("Clip", "HardSigmoid", "Sigmoid", "Softmax", "Tanh")
-_MOST_HEADROOM = 3
+_MOST_HEADROOM, _HEADROOM_FOR_ONE_ANSWER = 1.25, 3.0
 _WAKING = 0.05  # of the frames, in which a quiet channel may be as loud as the others somewhere
 
 # To bypass an activation is one more pass over a tensor. It must take this many budgets' worth of
@@ -63,6 +63,8 @@ class _Product(NamedTuple):
 class Equalizer:
     def __init__(self, graph: Graph, device_of: DeviceOf, statistics: Statistics) -> None:
         self._graph, self._device_of, self._statistics = graph, device_of, statistics
+        # A sample then shows one thing, where it shows a detector dozens.
+        self._gives_one_answer = all(_positions(head) == 1 for head in head_results(graph))
         importance = Importance(graph, statistics)
         self._rounded = {
             name: tensor
@@ -119,8 +121,8 @@ class Equalizer:
         for name, channels in self._statistics.items():
             peak = float((channels.peaks * multiples[name]).max())
             if name not in points:
-                ranges[name] = peak * _headroom(self._graph.tensor(name))
-            elif _headroom(self._rounded[name]) == 1:
+                ranges[name] = peak * self._headroom(self._graph.tensor(name))
+            elif self._headroom(self._rounded[name]) == 1:
                 ranges[name] = min(float(_LIMITS[points[name]]), peak)
             else:
                 ranges[name] = float(_LIMITS[points[name]])
@@ -168,7 +170,7 @@ class Equalizer:
         return best
 
     def _curve(self, tensor: gs.Tensor, importance: Importance) -> Array:
-        shares, values = self._statistics[tensor.name].shares, VALUES * _headroom(tensor)
+        shares, values = self._statistics[tensor.name].shares, VALUES * self._headroom(tensor)
         paths = importance.paths[tensor.name]
         # A channel that seems not to matter, or a tensor within a head, still gets a fair range.
         mean = importance.of(tensor.name).mean()
@@ -178,7 +180,15 @@ class Equalizer:
             np.reshape(w, (-1, 1)) * (shares @ _errors(f, values, _coherence(tensor)))
             for f, w in weighted
         )
-        return np.asarray(noise + self._waking(tensor, plain), np.float32)
+        waking = self._waking(tensor, plain) if self._gives_one_answer else 0
+        return np.asarray(noise + waking, np.float32)
+
+    def _headroom(self, tensor: gs.Tensor) -> float:
+        """Unseen images go beyond what was seen, the more so the fewer positions a channel has."""
+        if (source := producer(tensor)) is None or is_op(source, *_BOUNDED):
+            return 1.0
+        most = _HEADROOM_FOR_ONE_ANSWER if self._gives_one_answer else _MOST_HEADROOM
+        return min(1 + 6.5 / math.sqrt(_positions(tensor)), most)
 
     def _waking(self, tensor: gs.Tensor, importance: Array | float) -> Array:
         """Return the noise of clipping what no sample has shown.
@@ -186,7 +196,7 @@ class Equalizer:
         A deep channel that stands for something absent from the samples is quiet in all of them.
         To fit its limit to that would cut it off in just the pictures where it decides.
         """
-        peaks, headroom = self._statistics[tensor.name].peaks, _headroom(tensor)
+        peaks, headroom = self._statistics[tensor.name].peaks, self._headroom(tensor)
         weights = np.sqrt(importance) * np.ones_like(peaks)
         loud = headroom * np.sqrt(np.mean(np.square(weights * peaks))) * (headroom > 1)
         cut_off = np.maximum(loud - np.outer(weights, _LIMITS), 0)
@@ -218,13 +228,6 @@ def _errors(curve: Curve | None, values: Array, coherence: float) -> Array:
     rounding = np.minimum((_LIMITS / LEVELS) ** 2 / 12, column**2) * slopes(curve, column) ** 2
     clipping = (activate(column) - activate(column.clip(-_LIMITS, _LIMITS))) ** 2
     return np.asarray(coherence * rounding + clipping, np.float32)
-
-
-def _headroom(tensor: gs.Tensor) -> float:
-    """Unseen images go beyond what was seen, the more so the fewer positions a channel has."""
-    if (source := producer(tensor)) is None or is_op(source, *_BOUNDED):
-        return 1.0
-    return min(1 + 6.5 / math.sqrt(_positions(tensor)), _MOST_HEADROOM)
 
 
 def _coherence(tensor: gs.Tensor) -> float:

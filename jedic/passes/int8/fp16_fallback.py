@@ -14,9 +14,8 @@ from jedic.passes.int8.accuracy import deciding, overshoot
 from jedic.passes.int8.sensitivity import Sensitivity
 
 # Within the budget, a fallback must take this share of the noise that is left. All together may add
-# this share to the time, and leave this share of the work outside INT8: the user did choose it.
-_CLEAR_GAIN, _LITTLE_TIME, _LITTLE_WORK = 0.15, 0.05, 0.1
-_A_FIRST_LAYER = 0.03  # of the work, which may fall back however much is outside INT8 already
+# this share to the time, and touch this share of the work: the user did choose INT8.
+_CLEAR_GAIN, _LITTLE_TIME, _LITTLE_WORK = 0.15, 0.05, 0.125
 _STEP = 0.15  # of the noise that is left; the check could not tell a smaller one from chance
 _OF_THE_WORK = 0.5  # the least that FP16 is taken to add, as it has half of INT8's peak rate
 _NONE: frozenset[int] = frozenset()
@@ -84,16 +83,19 @@ def _longer_starts(
 
 
 def cheap_fallback(
-    sensitivities: Sequence[Sensitivity], prices: Prices, working: Work
+    sensitivities: Sequence[Sensitivity], prices: Prices, working: Work, harmless: float
 ) -> frozenset[int]:
-    """Return the layers whose fallback is worth it even within the budget."""
-    allowed = max(sum(working.values()) - (1 - _LITTLE_WORK), _A_FIRST_LAYER)
+    """Return the layers whose fallback is worth it even within the budget.
+
+    It stops once no more than the `harmless` share of the noise is left.
+    """
     chosen = _NONE
     for offer in _ranked(sensitivities, prices, working):
-        more = chosen | offer
+        more, left = chosen | offer, _left(sensitivities, chosen)
         if (
-            _left(sensitivities, more) < (1 - _CLEAR_GAIN) * _left(sensitivities, chosen)
-            and sum(working.get(layer, 0) for layer in more) <= allowed
+            left > harmless * _left(sensitivities, _NONE)
+            and _left(sensitivities, more) < (1 - _CLEAR_GAIN) * left
+            and sum(working.get(layer, 0) for layer in more) <= _LITTLE_WORK
             and prices.cost(more) <= _LITTLE_TIME
             and not prices.stays_slow(more)
         ):

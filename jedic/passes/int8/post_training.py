@@ -62,7 +62,8 @@ def keep_to_the_budget(
         return fallback
     is_open = given is None and options.max_loss is None and quantizer.is_ours
     if is_open and quantizer.loses_noticeably():
-        cheap = cheap_fallback(sensitivities, prices, quantizer.working_layers())
+        working, harmless = quantizer.working_layers(), quantizer.harmless_noise()
+        cheap = cheap_fallback(sensitivities, prices, working, harmless)
         fallback.update(dict.fromkeys(cheap, "INT8 there causes much of the error"))
     if overshoot(quantizer.accuracy(fallback)) > 1:
         try:

@@ -17,8 +17,10 @@ from jedic.ir.work import macs
 from jedic.options import CALIBRATION_METHODS, Recipe
 from jedic.passes.int8.accuracy import (
     AT_THE_HEADS,
+    EXPECTED_AGREEMENT,
     USUAL_BUDGET,
     AccuracyCheck,
+    deciding,
     noise_budget,
     overshoot,
     with_budget,
@@ -129,6 +131,12 @@ class Quantizer:
         measured = self._best_measure(())
         unsteady = measured.loss / USUAL_BUDGET if measured.steadier else 0
         return max(overshoot(self._held(measured)), unsteady) > _NOTICEABLE
+
+    def harmless_noise(self) -> float:
+        """Return the share of it that would go unnoticed, where noise is known to tell the loss."""
+        held = deciding(self._held(self._best_measure(())))
+        is_known = held.measure == EXPECTED_AGREEMENT and overshoot(held) > 0
+        return (_NOTICEABLE / overshoot(held)) ** 2 if is_known else 0
 
     def finds_nothing(self) -> bool:
         """Tell whether a detector gave its own measure nothing to go by."""

@@ -219,9 +219,9 @@ def test_a_gelu_with_outlying_channels_is_equalized_and_its_cache_repeats_that(b
 
 def test_a_channel_that_is_quiet_in_every_sample_is_not_cut_off_when_it_wakes(build):
     quiet = np.where(np.arange(8) == 0, 0.01, 1).astype(np.float32)[:, None, None]
-    body = "a = Conv(x, same) r = Relu(a) b = Conv(r, w) y = Conv(b, w)"
+    body = "a = Conv(x, same) r = Relu(a) b = Conv(r, w) y = Conv(b, whole)"
     weights = {"same": np.eye(8, dtype=np.float32)[..., None, None], "w": kernel(8, 8, 1, 1)}
-    model = parse("float[1, 8, 7, 7] x", body, **weights)
+    model = parse("float[1, 8, 7, 7] x", body, whole=kernel(32, 8, 7, 7), **weights)
     options = {"precision": "int8", "max_loss": 1, "exact": True, "layer_precision": "0=fp16"}
 
     bundle = build(model, calibration=noise(10, 8, 7, 7) * quiet, **options)
