@@ -9,7 +9,7 @@ import jedic
 from jedic.compiler import preparation
 from jedic.ir.nodes import PRECISION
 from jedic.search.losses import LossModel
-from tests.graphs import devices, kernel, noise, parse
+from tests.graphs import devices, kernel, load, noise, parse
 from tests.search.graphs import convolutions
 from tests.search.test_auto import plan
 
@@ -128,6 +128,6 @@ def test_the_host_is_counted_and_embedding_relieves_it(cli):
 )
 def test_work_on_every_pixel_of_the_frame_is_counted(dearer):
     usual = {"target": "cpu", "app": "features", "preprocess": "unit"}
-    graph = parse("float[1, 3, 32, 32] x", "y = Conv(x, w)", w=kernel(4, 3, 1, 1))
+    graph = load(parse("float[1, 3, 32, 32] x", "y = Conv(x, w)", w=kernel(4, 3, 1, 1)))
     cheap, dear = (plan(graph, **{**usual, **more}).report for more in ({}, dearer))
     assert dear.estimated_host_fps < cheap.estimated_host_fps / 2
