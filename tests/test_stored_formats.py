@@ -18,7 +18,10 @@ from jedic.tuning import session
 from tests.apps.making import manifest_of, result, specs
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "format1"
-APPLICATIONS = json.loads((FORMAT_1 / "applications.json").read_text())
+APPLICATIONS = {
+    **json.loads((FORMAT_1 / "applications.json").read_text()),
+    **json.loads((FORMAT_1 / "applications-typed.json").read_text()),
+}
 
 
 def test_a_profile_is_read_whole_and_corrects_the_estimates(tmp_path):
