@@ -13,7 +13,7 @@ import jedic
 from benchmarks.settings import Settings
 
 USUAL = ("detection", "host", "scheduler", "split", "growth", "startup", "compiling")
-NAMES = (*USUAL, "gpu", "dla", "int8")
+NAMES = (*USUAL, "gpu", "dla", "int8", "comparing")
 
 
 def main() -> None:

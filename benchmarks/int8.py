@@ -74,17 +74,21 @@ def measure(settings: Settings) -> None:
         _memory(settings.scratch)
 
 
+def source_of(name: str, model: Model, settings: Settings) -> Path:
+    if name not in CLASSIFIERS:
+        return settings.data / model.path
+    from benchmarks import hub
+
+    network, _ = hub.from_the_hub(model.path)
+    return hub.export(model.path, network, (224, 224), settings.scratch, "dynamo")
+
+
 class _Trial:
     """Calibrates on one set of COCO images, and scores on another."""
 
     def __init__(self, name: str, model: Model, settings: Settings) -> None:
         self._name, self._model, self._scratch = name, model, settings.scratch
-        self._source, self._coco = settings.data / model.path, settings.data / "coco"
-        if name in CLASSIFIERS:
-            from benchmarks import hub
-
-            network, _ = hub.from_the_hub(model.path)
-            self._source = hub.export(model.path, network, (224, 224), self._scratch, "dynamo")
+        self._source, self._coco = source_of(name, model, settings), settings.data / "coco"
         bundle = self._compile("float", precision="fp16")
         manifest = bundle.manifest
         self._onnx, self._input = bundle.path / manifest.stages[0].onnx, manifest.inputs[0]

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from jedic.apps.predictor import Predictor
     from jedic.bundle.reader import Bundle
+    from jedic.comparison.comparing import compare
     from jedic.compiler.build.driver import build
     from jedic.compiler.compilation import Compilation
     from jedic.compiler.driver import compile
@@ -41,6 +42,7 @@ __all__ = [
     "Pipeline",
     "Predictor",
     "build",
+    "compare",
     "compile",
     "load",
     "plan",
@@ -56,6 +58,7 @@ _HOMES = {
     "Pipeline": "jedic.runtime.pipeline",
     "Predictor": "jedic.apps.predictor",
     "build": "jedic.compiler.build.driver",
+    "compare": "jedic.comparison.comparing",
     "compile": "jedic.compiler.driver",
     "load": "jedic.models",
     "plan": "jedic.planning",

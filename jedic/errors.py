@@ -25,6 +25,11 @@ class Unavailable(JedicError):
     """This machine lacks a library or device that a back end needs."""
 
 
+def wrong_kind(value: object, what: str, hint: str) -> InputError:
+    """Return the error for an argument that is not `what`, such as "a graph"."""
+    return InputError(f"a value of type {type(value).__name__} is not {what}.", hint)
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """Return a hint that names the closest choice, or nothing when none is close."""
     from difflib import get_close_matches  # every start of jedic imports this module

@@ -325,6 +325,10 @@ OF_ONE_MODEL = (
     "split", "weights", "names", "pin", "layer_precision", "fp16_fallback", "max_latency",
     "profile", "recipe",
 )  # fmt: skip
+OF_A_COMPARISON = (
+    "weights", "input_shape", "classes", "app", "preprocess", "app_options", "names", "plugins",
+    "backend",
+)  # fmt: skip
 OF_STAGES = {name: flag.stage_field for name, flag in FLAGS.items() if flag.stage_field}
 
 

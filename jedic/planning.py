@@ -18,11 +18,11 @@ from jedic.compiler.decisions import decide, planner_for
 from jedic.compiler.driver import compile_with
 from jedic.compiler.opening import choose_target, logging_only_errors, open_compilation, reusable
 from jedic.compiler.recipe_files import read_options
-from jedic.errors import InputError, JedicError
+from jedic.errors import InputError, JedicError, wrong_kind
 from jedic.files import StrPath
 from jedic.ir import Graph
 from jedic.mapping import Mapping, default_buffers
-from jedic.models import model_name
+from jedic.models import Model, model_name
 from jedic.options import AUTO, OF_ONE_MODEL, Options, keywords_of
 from jedic.passes.int8.fp16_fallback import OverBudget
 from jedic.progress import Overall
@@ -30,7 +30,7 @@ from jedic.search.costs import DEVICES, CostModel
 from jedic.search.sharing import Offers, offers, share
 from jedic.search.space import has_int8, in_any_precision
 from jedic.targets import TARGETS, Target
-from jedic.wording import counted
+from jedic.wording import about, counted
 
 _log = logging.getLogger(__name__)
 
@@ -64,7 +64,8 @@ class Plan:
         raise JedicError(
             f"the rates cannot be met together: each is estimated to reach {self.headroom:.0%}.",
             *(
-                f"Even alone, {x.model} reaches {x.estimated_alone_fps:.1f} of {x.rate:g} images/s."
+                f"Even alone, {x.model} reaches about {about(x.estimated_alone_fps)} of "
+                f"{x.rate:g} images/s."
                 for x in beyond
             ),
             "Lower a rate, or use INT8, a smaller input or a larger board.",
@@ -72,14 +73,14 @@ class Plan:
 
 
 class _Network(NamedTuple):
-    source: StrPath | Graph
+    source: Model
     options: Options  # with its batch
     alone: Mapping  # as `compile` chooses it
     offers: Offers
 
 
 def plan(
-    models: Sequence[StrPath | Graph],
+    models: Sequence[Model],
     rates: Sequence[float] = (),
     *,
     output: StrPath | None = None,
@@ -89,6 +90,8 @@ def plan(
 
     Without `rates` all get the same, as high as can be. With `output` they are compiled into it.
     """
+    if not isinstance(models, Sequence) or isinstance(models, str):
+        raise wrong_kind(models, "a list of models", "Give them like [first, second].")
     options = _options(models, of_compile)
     wanted, whole = _rates(rates, len(models)), Overall(options.progress)
     target = choose_target(options)
@@ -144,7 +147,7 @@ def plan(
     return Plan(str(target), planned, headroom if rates else None, busy, host)
 
 
-def _options(models: Sequence[StrPath | Graph], of_compile: dict[str, Any]) -> Options:
+def _options(models: Sequence[Model], of_compile: dict[str, Any]) -> Options:
     if isinstance(models, (str, Path, Graph)) or not models:
         raise InputError("plan takes a list of models.", "Give one or more.")
     for name in (name for name in OF_ONE_MODEL if of_compile.get(name)):
@@ -166,7 +169,7 @@ def _rates(rates: Sequence[float], count: int) -> list[float]:
     return [*map(float, rates or [1])] * (count // (len(rates) or 1))
 
 
-def _network(source: StrPath | Graph, target: Target, options: Options) -> _Network:
+def _network(source: Model, target: Target, options: Options) -> _Network:
     """Choosing for the network alone also shows what INT8 costs it, and whether that pays."""
     with logging_only_errors(), open_compilation(source, target, options) as c:
         planner = planner_for(c.run(Extent.SOURCE))
@@ -176,14 +179,14 @@ def _network(source: StrPath | Graph, target: Target, options: Options) -> _Netw
     return _Network(source, replace(options, batch=c.recipe.batch), alone.mapping, found)
 
 
-def _bundle_paths(models: Sequence[StrPath | Graph], folder: Path) -> list[Path]:
+def _bundle_paths(models: Sequence[Model], folder: Path) -> list[Path]:
     """Models of one name are told apart by their places in the list."""
     names = [*map(model_name, models)]
     return [folder / f"{x}{f'-{i}' * (names.count(x) > 1)}.jedic" for i, x in enumerate(names)]
 
 
 def _make(
-    source: StrPath | Graph, target: Target, options: Options, mapping: Mapping, path: Path | None
+    source: Model, target: Target, options: Options, mapping: Mapping, path: Path | None
 ) -> tuple[Mapping, Manifest, Bundle | None]:
     """Compile a network, or without a path go through the motions, so as to price the outcome."""
     buffers = options.buffers or default_buffers(mapping.stages)

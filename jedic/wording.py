@@ -8,6 +8,11 @@ from typing import Iterable, Sequence
 from jedic.errors import listed
 
 
+def about(estimate: float) -> str:
+    """Return an estimate to the two digits that it deserves, like "1,200" or "0.052"."""
+    return f"{float(f'{estimate:.2g}'):,.12g}"
+
+
 def amount(count: float) -> str:
     """Return a count to three digits, like "30.1G"."""
     return _scaled(count, ("", "k", "M", "G", "T"))

@@ -6,6 +6,7 @@ import json
 import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Iterator
 
@@ -14,12 +15,19 @@ import msgspec
 from jedic import migrations
 from jedic.arrays import Array
 from jedic.bundle.manifest import FORMAT, RECIPE, Manifest, checksum
-from jedic.errors import InputError, JedicError, suggest
+from jedic.errors import InputError, JedicError, suggest, wrong_kind
 from jedic.files import StrPath, inside, locked, sha256
 
 MANIFEST = "manifest.json"
 
 _REPAIR = "Copy the bundle again, or make a new one with: jedic compile MODEL"
+
+
+def is_bundle(given: object) -> bool:
+    """Tell whether the user means a bundle by this, though it may be missing or damaged."""
+    if not isinstance(given, (str, os.PathLike)):
+        return False
+    return Path(given).suffix == ".jedic" or os.path.isfile(Path(given) / MANIFEST)  # noqa: PTH113
 
 
 def files_of(bundle: Bundle) -> list[Path]:
@@ -52,6 +60,10 @@ class Bundle:
 
     def __repr__(self) -> str:
         return f"Bundle({str(self.path)!r})"
+
+    def _repr_html_(self) -> str:
+        """Show the page in a notebook. Its module is named, as a deployed bundle never needs it."""
+        return str(import_module("jedic.report.notebook").of_bundle(self))
 
     def check(self) -> None:
         """Raise InputError if any file is missing or differs from its recorded hash."""
@@ -146,9 +158,7 @@ class Bundle:
 
 def _as_path(path: StrPath) -> Path:
     if not isinstance(path, (str, os.PathLike)):
-        raise InputError(
-            f"a {type(path).__name__} is not a bundle.", "Make one with: jedic.compile(model)"
-        )
+        raise wrong_kind(path, "a bundle", "Make one with: jedic.compile(model)")
     return Path(path)
 
 

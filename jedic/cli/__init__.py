@@ -10,9 +10,10 @@ import signal
 import sys
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
-from typing import Iterator, List, Optional, Sequence
+from typing import Any, Dict, Iterator, List, Optional, Sequence
 
 import typer
+from typer.core import TyperCommand
 from typing_extensions import Annotated
 
 from jedic import __version__
@@ -24,6 +25,7 @@ _COMMANDS = (
     "compile",
     "convert",
     "inspect",
+    "compare",
     "plan",
     "build",
     "verify",
@@ -37,13 +39,27 @@ _COMMANDS = (
 )
 
 
+class _Command(TyperCommand):
+    """Typer has help panels only with Rich's markup, which would also box and restyle errors."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        panels: Dict[str, List[Any]] = {"Arguments": [], "Options": []}
+        for parameter in self.get_params(ctx):
+            usual = f"{parameter.param_type_name.title()}s"
+            panel = panels.setdefault(getattr(parameter, "rich_help_panel", None) or usual, [])
+            panel += filter(None, [parameter.get_help_record(ctx)])
+        for title in filter(panels.get, panels):
+            with formatter.section(title):
+                formatter.write_dl(panels[title])
+
+
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _name in _COMMANDS:
     _command = import_module(f"{__name__}.{_name}").command
     if isinstance(_command, typer.Typer):
         app.add_typer(_command, name=_name)
     else:
-        app.command(_name)(_command)
+        app.command(_name, cls=_Command)(_command)
 
 
 def _print_version(asked: bool) -> None:

@@ -46,7 +46,7 @@ def command(
             backend=backend,
             progress=progress,
         )
-    output.show(bundle_text(built, with_warnings=False))
+    output.show(bundle_text(built))
     if any(stage.plans for stage in built.manifest.stages):
         output.say(f"It is built. Check it with: jedic verify {shlex.quote(str(bundle))}")
     else:

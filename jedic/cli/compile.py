@@ -14,7 +14,13 @@ def command(
     model: Annotated[Text, Argument(metavar="MODEL", help="x.onnx, x.cfg or zoo:NAME.")] = None,
     config: Annotated[
         File,
-        Option("--config", "-c", metavar="JEDI.cfg", help="Compile what a JEDI file describes."),
+        Option(
+            "--config",
+            "-c",
+            metavar="JEDI.cfg",
+            help="Compile what such a file describes.",
+            rich_help_panel=options.JEDI,
+        ),
     ] = None,
     **given: Any,
 ) -> None:
@@ -39,4 +45,4 @@ def command(
             assert model is not None
             bundles = [compile(model, progress=progress, **given)]
     for bundle in bundles:
-        output.show(bundle_text(bundle, with_warnings=False))  # they have just been logged
+        output.show(bundle_text(bundle))

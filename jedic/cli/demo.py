@@ -33,7 +33,7 @@ def command(
     write_dataset(calibration, _CALIBRATION_PICTURES, seed=1)
     shapes, plain = folder / "shapes.jedic", folder / "shapes-float.jedic"
 
-    _jedic("inspect", "zoo:yolov4", *flags, shown_from="^ *candidate")
+    _jedic("inspect", "zoo:yolov4", *flags)
     _jedic("compile", "zoo:shapes", *flags, "--calibration", calibration, "-o", shapes)
     _jedic("verify", shapes)
     compiled = _ap(_jedic("run", shapes, *scoring, "--draw", drawn))
@@ -47,15 +47,14 @@ def command(
     output.say(f"The detections are drawn in {drawn}.")
 
 
-def _jedic(*arguments: object, shown_from: str = "") -> str:
+def _jedic(*arguments: object) -> str:
     """Show a command and its output, and end the tour if it fails."""
     words = ["jedic", *map(str, arguments)]
     output.say(f"$ {shlex.join(words)}")
     done = subprocess.run(
         [sys.executable, "-m", *words], stdout=subprocess.PIPE, text=True, errors="replace"
     )
-    start = re.search(shown_from, done.stdout, re.MULTILINE)
-    output.say(done.stdout[start.start() if start else 0 :])
+    output.say(done.stdout)
     if done.returncode:
         raise typer.Exit(done.returncode)
     return done.stdout

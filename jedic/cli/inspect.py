@@ -1,7 +1,7 @@
 from pathlib import Path
 from typing import Any, Optional
 
-from typer import Argument, Option
+from typer import Argument
 from typing_extensions import Annotated
 
 from jedic.cli import options, output
@@ -15,53 +15,55 @@ def command(
         str, Argument(metavar="MODEL|BUNDLE", help="x.onnx, x.cfg, zoo:NAME or x.jedic.")
     ],
     as_json: options.Json = False,
-    html: Annotated[
-        Optional[Path], Option(metavar="FILE", help="Also draw it, as one page.")
-    ] = None,
+    html: options.Html = None,
+    every: options.Every = False,
     **given: Any,
 ) -> None:
-    """Show a model's layers and what the DLA makes of them, or a bundle's stages."""
-    if Path(subject).is_dir() or subject.rstrip("/").endswith(".jedic"):
+    """Show what the DLA makes of a model and where to cut it, or a bundle's stages."""
+    from jedic.bundle.reader import is_bundle
+
+    if is_bundle(subject) or Path(subject).is_dir():
         if given:
             raise InputError(
                 f"{flag_of(next(iter(given)))} is for a model; {subject} is a bundle.",
                 "Leave it out, or inspect the model.",
             )
-        _inspect_bundle(Path(subject), as_json, html)
+        _inspect_bundle(Path(subject), as_json, html, every)
         return
 
     from jedic.compiler.recipe_files import read_options
     from jedic.models import model_files
     from jedic.overwriting import refuse_overwriting
-    from jedic.report.html import write_page
     from jedic.report.inspection import inspect_model
     from jedic.report.models import model_json, model_text
+    from jedic.report.page import model_page, refuse_foreign_page, write_page
 
     files = (value for value in given.values() if isinstance(value, Path))
     refuse_overwriting(html, [*model_files(subject, given.get("weights")), *files])
+    refuse_foreign_page(html)
     with output.steps(lines="calibration" in given) as progress:
         inspection = inspect_model(subject, read_options({**given, "progress": progress}))
     if html is not None:
-        write_page(inspection, html)
+        write_page(html, model_page(inspection))
     if as_json:
         output.print_json(model_json(inspection))
     else:
-        output.show(model_text(inspection))
+        output.show(model_text(inspection, every=every))
 
 
-def _inspect_bundle(path: Path, as_json: bool, html: Optional[Path]) -> None:
+def _inspect_bundle(path: Path, as_json: bool, html: Optional[Path], every: bool) -> None:
     from jedic.bundle.reader import Bundle, files_of
     from jedic.overwriting import refuse_overwriting
-    from jedic.report.bundles import bundle_json, bundle_text
+    from jedic.report.bundles import bundle_json, bundle_text, history_text
 
     bundle = Bundle(path)
     refuse_overwriting(html, files_of(bundle))
     if html is not None:  # the only part that needs the compiler
-        from jedic.report.html import write_page
-        from jedic.report.inspection import inspect_bundle
+        from jedic.report.page import bundle_page, write_page
 
-        write_page(inspect_bundle(bundle), html)
+        write_page(html, bundle_page(bundle))
     if as_json:
         output.print_json(bundle_json(bundle))
     else:
-        output.show(bundle_text(bundle, with_warnings=True))
+        output.show(bundle_text(bundle, every=every))
+        output.show(history_text(bundle))

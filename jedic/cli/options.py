@@ -12,11 +12,15 @@ from jedic.options import FLAGS, flag_of
 
 Command = Callable[..., None]
 
+JEDI = "Options for JEDI's configuration files"  # a panel of the help
+
 Text = Optional[str]
 File = Optional[Path]
 
 Model = Annotated[str, Argument(metavar="MODEL", help="x.onnx, x.cfg or zoo:NAME.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Html = Annotated[File, Option(metavar="FILE", help="Also write it as one page, to explore.")]
+Every = Annotated[bool, Option("--all", help="List every layer, and all other rows.")]
 BundleArgument = Annotated[Path, Argument(metavar="BUNDLE", help="A compiled bundle.")]
 
 _KINDS: Dict[type, Any] = {list: List[str], dict: List[str]}

@@ -143,7 +143,17 @@ def showing_log() -> Iterator[None]:
 
 
 class _Handler(logging.Handler):
+    """Says each thing once. What befalls a source, such as a lost camera, is news each time."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._said: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
+        if not record.name.startswith("jedic.apps.io"):
+            if record.getMessage() in self._said:
+                return
+            self._said.add(record.getMessage())
         kind = record.levelname.lower() if record.levelno >= logging.WARNING else "note"
         _write(sys.stderr, f"{kind}: {record.getMessage()}")
 

@@ -9,7 +9,7 @@ from typer import Argument, Option
 from typing_extensions import Annotated
 
 from jedic.cli import output
-from jedic.cli.options import BackendOption, PluginOption, PreprocessOption
+from jedic.cli.options import JEDI, BackendOption, PluginOption, PreprocessOption
 from jedic.errors import InputError
 from jedic.options import flag_of
 
@@ -94,13 +94,16 @@ def command(
     plugin: PluginOption = None,
     backend: BackendOption = None,
     config: Annotated[
-        Optional[Path], Option("--config", "-c", help="Run a JEDI configuration file instead.")
+        Optional[Path],
+        Option("--config", "-c", help="Run such a file instead.", rich_help_panel=JEDI),
     ] = None,
     power_log: Annotated[
-        Optional[Path], Option("--power-log", "-p", help="With -c: log tegrastats here.")
+        Optional[Path],
+        Option("--power-log", "-p", help="Log tegrastats here.", rich_help_panel=JEDI),
     ] = None,
     time_file: Annotated[
-        Optional[Path], Option("--time-file", "-t", help="With -c: write the seconds taken here.")
+        Optional[Path],
+        Option("--time-file", "-t", help="Write the seconds taken here.", rich_help_panel=JEDI),
     ] = None,
 ) -> None:
     """Run a bundle on images, video or tensors, or run a JEDI configuration file."""

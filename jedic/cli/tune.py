@@ -37,7 +37,7 @@ def command(
             progress=progress,
             **given,
         )
-    output.show(bundle_text(tuned.bundle, with_warnings=False))  # they have just been logged
+    output.show(bundle_text(tuned.bundle))
     for name, trial in (("Default", tuned.default), ("Tuned", tuned.best)):
         energy = "" if trial.joules is None else f", {trial.joules:.3g} J an image"
         latency = f"latency p50 {trial.p50_ms:.1f} ms, p99 {trial.p99_ms:.1f} ms"

@@ -21,6 +21,7 @@ from jedic.search.cuts import Found
 from jedic.search.losses import FIRST_GUESS, LossModel, by_layer
 from jedic.search.planner import CLEAR_GAIN, Planner
 from jedic.search.space import SearchSpace, has_dla, has_int8, in_any_precision
+from jedic.wording import about
 
 _MOST_STAGES_VARIED = 5  # each one doubles the rehearsals
 
@@ -169,6 +170,6 @@ def record_choice(c: Compilation, precision: Precision) -> None:
         if (found := planner.choose()) is not None:  # or pins hold it to the DLA
             better = found.throughput.fps(c.outline.manifest.batch)
             advice += (
-                f" Better, at {better:.1f} images/s: --split {shlex.quote(str(found.mapping))}"
+                f" Better, at {about(better)} images/s: --split {shlex.quote(str(found.mapping))}"
             )
         report.advice.append(advice)

@@ -20,7 +20,7 @@ from jedic.files import StrPath, sha256
 from jedic.ir import Graph
 from jedic.ir.digests import architecture_digest
 from jedic.ir.wire import refuse_foreign_model
-from jedic.models import model_files, model_name
+from jedic.models import Model, model_files, model_name
 from jedic.options import AUTO, Options
 from jedic.overwriting import refuse_overwriting
 from jedic.passes import embed, simplify
@@ -28,7 +28,7 @@ from jedic.passes import embed, simplify
 _log = logging.getLogger(__name__)
 
 
-def compile(model: StrPath | Graph, *, passes: Iterable[Pass] = PASSES, **options: Any) -> Bundle:
+def compile(model: Model, *, passes: Iterable[Pass] = PASSES, **options: Any) -> Bundle:
     """Compile a file, `zoo:NAME` or a graph into a bundle. A graph is left as it was.
 
     Every option of `jedic compile` is a keyword: `--input-shape` is `input_shape`, `-o` is
@@ -37,9 +37,7 @@ def compile(model: StrPath | Graph, *, passes: Iterable[Pass] = PASSES, **option
     return compile_with(model, read_options(options), passes)
 
 
-def compile_with(
-    model: StrPath | Graph, options: Options, passes: Iterable[Pass] = PASSES
-) -> Bundle:
+def compile_with(model: Model, options: Options, passes: Iterable[Pass] = PASSES) -> Bundle:
     with Draft(options.output or f"{model_name(model)}.jedic") as draft:
         refuse_losing(model, draft, options)
         manifest = _write_stages(model, options, list(passes), draft)
@@ -47,7 +45,7 @@ def compile_with(
         return draft.commit(manifest)
 
 
-def refuse_losing(model: StrPath | Graph, draft: Draft, options: Options) -> None:
+def refuse_losing(model: Model, draft: Draft, options: Options) -> None:
     """A model may be a stage of the bundle that is to be replaced, or an earlier dump."""
     dumps = Path(options.dump_passes).glob("[0-9][0-9]-*.onnx") if options.dump_passes else ()
     for replaced in (*dumps, *(files_of(draft.previous) if draft.previous else ())):
@@ -61,9 +59,7 @@ def refuse_losing(model: StrPath | Graph, draft: Draft, options: Options) -> Non
             )
 
 
-def _write_stages(
-    model: StrPath | Graph, options: Options, passes: list[Pass], draft: Draft
-) -> Manifest:
+def _write_stages(model: Model, options: Options, passes: list[Pass], draft: Draft) -> Manifest:
     with open_compilation(model, choose_target(options), options, passes, draft) as c:
         architecture = architecture_digest(c.graph)
         model_hash = model_sha256(model, options.weights, c.graph)
@@ -76,7 +72,7 @@ def _write_stages(
     return manifest
 
 
-def convert(model: StrPath | Graph, output: StrPath, **options: Any) -> Graph:
+def convert(model: Model, output: StrPath, **options: Any) -> Graph:
     """Save a model as simplified ONNX, and return that graph."""
     settings = read_options(options)
     if settings.batch == AUTO:

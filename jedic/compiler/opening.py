@@ -17,11 +17,10 @@ from jedic.compiler.compilation import Compilation, Extent, Pass
 from jedic.compiler.passes import PASSES
 from jedic.compiler.recipe_files import require_architecture
 from jedic.errors import InputError
-from jedic.files import StrPath
 from jedic.ir import Graph
 from jedic.mapping import Split, kind_of
-from jedic.models import lacks_weights, load_model
-from jedic.models.input_shapes import fix_inputs, parse_shapes
+from jedic.models import Model, lacks_weights, load_model
+from jedic.models.input_shapes import parse_shapes
 from jedic.options import AUTO, Options
 from jedic.passes.embed.driver import keep_inner_tensors
 from jedic.passes.int8.samples import Workbench
@@ -42,7 +41,7 @@ _log = logging.getLogger(__name__)
 
 @contextmanager
 def open_compilation(
-    model: StrPath | Graph,
+    model: Model,
     target: Target,
     options: Options,
     passes: Sequence[Pass] = PASSES,
@@ -78,7 +77,7 @@ def open_compilation(
 
 
 def choose_batch(
-    model: StrPath | Graph, target: Target, options: Options, passes: Sequence[Pass] = PASSES
+    model: Model, target: Target, options: Options, passes: Sequence[Pass] = PASSES
 ) -> int:
     """Take the smallest that is nearly the fastest. Halve it until INT8's fallback fits too."""
     options, refusals = replace(options, dump_passes=None), []
@@ -134,19 +133,16 @@ def choose_target(options: Options) -> Target:
     return TARGETS["orin"]
 
 
-def source_graph(model: StrPath | Graph, options: Options, *, shapes_only: bool = False) -> Graph:
+def source_graph(model: Model, options: Options, *, shapes_only: bool = False) -> Graph:
     """Return a graph of our own for what the user named."""
     check_onnxruntime()  # now, as passes take its absence for a model that does not run
     with options.locating("input_shape"):
         shapes = parse_shapes(options.input_shape)
     # Twice, since a model's own batch is known only once it is loaded, and changing it runs it.
     _check_frames(options, options.batch or next((x[0] for x in shapes.values() if len(x) == 4), 1))
-    if isinstance(model, Graph):
-        graph = _own_copy(model, options)
-    else:
-        given = options.weights, options.input_shape, options.batch, options.classes
-        named = named_file(options.preprocess)
-        graph = load_model(model, *given, shapes_only=shapes_only, configuration=named)
+    given = options.weights, options.input_shape, options.batch, options.classes
+    named = named_file(options.preprocess)
+    graph = load_model(model, *given, shapes_only=shapes_only, configuration=named)
     _check_frames(options, batch_size(graph, options.batch))
     require_architecture(graph, options)
     return graph
@@ -160,18 +156,6 @@ def _check_frames(options: Options, batch: int) -> None:
             f"{limits.TENSOR_ELEMENTS:,} elements in a tensor.",
             f"Use a batch of at most {most:,}, or a smaller --frame-size.",
         )
-
-
-def _own_copy(model: Graph, options: Options) -> Graph:
-    if options.weights is not None or options.classes is not None:
-        raise InputError(
-            "a graph already has its weights and classes.", "Give them to jedic.load instead."
-        )
-    graph = model.copy()
-    graph.refresh()  # the user may have edited it through GraphSurgeon
-    if options.batch is not None or options.input_shape is not None:
-        fix_inputs(graph, parse_shapes(options.input_shape), options.batch)
-    return graph
 
 
 @contextmanager

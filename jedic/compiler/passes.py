@@ -10,7 +10,6 @@ import msgspec
 from jedic.apps.tasks.registry import Request, open_application
 from jedic.apps.tasks.storing import read_task, with_task
 from jedic.board.cpu import is_x86
-from jedic.bundle.report import LayerReport
 from jedic.compiler.compilation import Compilation, Extent, Pass, built_in
 from jedic.compiler.decisions import record_choice, search
 from jedic.compiler.embedding import embed
@@ -23,7 +22,7 @@ from jedic.passes.int8.cache import write_table
 from jedic.passes.outline import edges_of, embedding_of, tensor_spec
 from jedic.passes.partition.stages import boundary_types, split_stages
 from jedic.progress import Step
-from jedic.search.estimate import on_the_gpu, record_estimates
+from jedic.search.estimate import blank_layers, on_the_gpu, record_estimates
 from jedic.search.host import record_host
 from jedic.search.losses import by_layer
 
@@ -67,13 +66,9 @@ def describe(c: Compilation) -> None:
         report=report,
         profile=baseline.costs.stored(),
     )
-    layers = baseline.network.layers
-    report.layers = [
-        LayerReport(index=x.index, name=x.nodes[0].name if x.nodes else x.output.name)
-        for x in layers
-    ]
+    report.layers = blank_layers(baseline.network)
     record_estimates(manifest, stages, baseline.costs, float_heads(c))
-    noise = {rules: by_layer(x, len(layers)) for rules, x in baseline.sensitivities.items()}
+    noise = {rules: by_layer(x, len(report.layers)) for rules, x in baseline.sensitivities.items()}
     for layer in report.layers if noise else ():
         own = noise.get("dla" if "dla" in layer.device else "gpu", next(iter(noise.values())))
         layer.sensitivity = float(own[layer.index])

@@ -20,7 +20,7 @@ from jedic.files import StrPath, sha256
 from jedic.ir import Graph
 from jedic.ir.digests import content_digest
 from jedic.ir.graph import CONFIGURATION
-from jedic.models import model_files
+from jedic.models import Model, model_files
 from jedic.options import Recipe, keywords_of
 from jedic.passes.outline import request_in
 
@@ -28,7 +28,7 @@ _LIBRARIES = ("numpy", "onnx", "onnxruntime", "cv2")
 _OF_A_FILE = "activation", "sigmoid"  # the one option of a decoder that a configuration can give
 
 
-def model_sha256(model: StrPath | Graph, weights: StrPath | None, graph: Graph) -> str:
+def model_sha256(model: Model, weights: StrPath | None, graph: Graph) -> str:
     """Return the hash of the one file, or of the hashes of several, or of a graph without any."""
     unread = {".names", ".weights"} if str(model).lower().endswith(".onnx") else {".names"}
     files = {*map(Path, model_files(model, weights))}
@@ -49,7 +49,7 @@ def provenance(c: Compilation, model_hash: str, recipe_hash: str) -> Provenance:
     )
 
 
-def settled_recipe(c: Compilation, model: StrPath | Graph) -> Recipe:
+def settled_recipe(c: Compilation, model: Model) -> Recipe:
     """Return the recipe with all that was decided or found spelt out, and no file to depend on.
 
     A graph was given its shapes as it was loaded, and a configuration may have given them too.

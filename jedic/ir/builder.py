@@ -8,19 +8,27 @@ import numpy as np
 import onnx_graphsurgeon as gs
 
 from jedic.arrays import Array
+from jedic.errors import wrong_kind
+from jedic.ir.arguments import TensorLike
 from jedic.ir.export import Opsets
+from jedic.ir.layers import Layer
 from jedic.ir.names import Names
 from jedic.ir.nodes import disconnect
 from jedic.ir.shapes import ShapeInference
 
-Operand = Union[gs.Tensor, Array, float, Sequence[float], None]
+Operand = Union[TensorLike, Array, float, Sequence[float], None]
 
 
 class Builder:
     """Makes nodes for `Graph.append`, `Graph.replace` and `Graph.insert_after`."""
 
     def __init__(
-        self, names: Names, opsets: Opsets, scope: str, tags: Mapping[str, Any] | None = None
+        self,
+        names: Names,
+        opsets: Opsets,
+        scope: str,
+        tags: Mapping[str, Any],
+        look_up: Callable[[TensorLike], gs.Tensor],
     ) -> None:
         self.nodes: list[gs.Node] = []
         self._results: list[gs.Tensor] | None = None
@@ -28,7 +36,8 @@ class Builder:
         self.opsets = opsets
         self._shapes = ShapeInference(opsets)
         self._scope = scope
-        self._tags = dict(tags or {})
+        self._tags = dict(tags)
+        self._look_up = look_up
 
     def op(
         self,
@@ -56,6 +65,9 @@ class Builder:
         **attrs: Any,
     ) -> list[gs.Variable]:
         """Add a node with `count` outputs, and return them."""
+        if not isinstance(op, str):
+            raise wrong_kind(op, "an operator", 'Name it first, as in new.op("Relu", x).')
+        inputs = tuple(self._look_up(x) if isinstance(x, (str, Layer)) else x for x in inputs)
         outputs = [gs.Variable(self._fresh(name or f"{self._scope}/{op}")) for _ in range(count)]
         floats = [x.dtype for x in inputs if isinstance(x, gs.Tensor) and x.dtype is not None]
         float_type = next((t for t in floats if np.dtype(t).kind == "f"), np.float32)
@@ -66,9 +78,9 @@ class Builder:
         self._shapes.visit(node)
         return outputs
 
-    def result(self, *tensors: gs.Tensor) -> None:
+    def result(self, *tensors: TensorLike) -> None:
         """Say what the new nodes produce, when that is not simply the last node's output."""
-        self._results = list(tensors)
+        self._results = [*map(self._look_up, tensors)]
 
     def discard(self) -> None:
         """Forget everything made so far."""
@@ -89,5 +101,7 @@ class Builder:
             return value
         array = np.asarray(value)
         if not isinstance(value, (np.ndarray, np.generic)) and array.dtype.kind != "b":
+            if array.dtype.kind not in "fiu":
+                raise wrong_kind(value, "an operand", "Give a tensor, an array or numbers.")
             array = array.astype(float_type if array.dtype.kind == "f" else np.int64)
         return gs.Constant(self._fresh(f"{owner}/constant"), array)

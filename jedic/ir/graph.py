@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import copy
+import os
+import re
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Callable, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
@@ -14,9 +17,18 @@ from onnx_graphsurgeon import Constant, Node, Tensor, Variable
 
 from jedic.arrays import Array
 from jedic.bundle.manifest import TASK
-from jedic.errors import InputError, listed, suggest
+from jedic.errors import InputError, listed, suggest, wrong_kind
 from jedic.files import StrPath
 from jedic.ir import order, stored
+from jedic.ir.arguments import (
+    TensorLike,
+    Tensors,
+    input_arrays,
+    is_picture,
+    node_filter,
+    require_node,
+    several,
+)
 from jedic.ir.builder import Builder
 from jedic.ir.check import check_structure
 from jedic.ir.cloning import Cloner
@@ -43,6 +55,7 @@ OPSET = 17  # the newest that every JetPack from 5.1 parses
 CONFIGURATION = "configuration"  # in the metadata: what the files beside the model say
 # The metadata that says how to decode them.
 _ABOUT_OUTPUTS = (TASK, "centernet", "class_names", "darknet")
+_LAYER = re.compile(r"(?i)(?:layer ?)?(-?[0-9]{1,9})")
 
 
 class Origin(NamedTuple):
@@ -118,26 +131,41 @@ class Graph:
     def layers(self) -> list[Layer]:
         return group_layers(self.gs, self._layer_table)
 
-    def layer(self, index: int) -> Layer:
-        if not -len(self._layer_table) <= index < len(self._layer_table):
+    def layer(self, index: int | str) -> Layer:
+        """Return the layer of that number, which may be written like "layer20"."""
+        if not (match := _LAYER.fullmatch(str(index))):
+            raise InputError(f"{index!r} is not a layer's number.", 'Give it like 20 or "layer20".')
+        if not -len(self._layer_table) <= (number := int(match[1])) < len(self._layer_table):
             raise InputError(
-                f"there is no layer {index}: {self.name} has layers 0 to "
+                f"there is no layer {number}: {self.name} has layers 0 to "
                 f"{len(self._layer_table) - 1}.",
-                "List them with: jedic inspect MODEL",
+                "List them with: jedic inspect MODEL --all",
             )
-        return self.layers[index]
+        return self.layers[number]
 
-    def find(self, *ops: str, where: Callable[[Node], bool] | None = None) -> list[Node]:
-        """Return the nodes that are one of `ops` (any, if none is given) and satisfy `where`."""
-        return [n for n in self.gs.nodes if (not ops or n.op in ops) and (not where or where(n))]
+    def find(
+        self, *ops: str, name: str | None = None, where: Callable[[Node], bool] | None = None
+    ) -> list[Node]:
+        """Return the nodes that are one of `ops` (any, if none is given) and satisfy `where`.
 
-    def tensor(self, name: str | Tensor) -> Tensor:
-        """Return the tensor of that name. A tensor is returned as it is."""
-        if not isinstance(name, str):
+        `name` is a pattern like "*/head/*", for the name of a node or of one of its outputs. Such
+        a pattern may also stand among the `ops`.
+        """
+        return list(filter(node_filter(ops, name, where), self.gs.nodes))
+
+    def tensor(self, name: TensorLike) -> Tensor:
+        """Return the tensor of that name, or a layer's output. A tensor is returned as it is."""
+        if isinstance(name, Tensor):
             return name
+        if isinstance(name, Layer):
+            return self.layer(name.index).output
+        if not isinstance(name, str):
+            raise wrong_kind(name, "a tensor", 'Give a tensor, its name, a layer or "layer20".')
         for tensor in (*self._gs.inputs, *(t for n in self.gs.nodes for t in n.outputs + n.inputs)):
             if name and tensor.name == name:
                 return tensor
+        if name.lower().startswith("layer") and _LAYER.fullmatch(name):
+            return self.layer(name).output
         names = [tensor.name for tensor in all_tensors(self.gs)]
         if name in names:
             raise InputError(
@@ -147,26 +175,29 @@ class Graph:
         raise InputError(
             f"{self.name} has no tensor named {name!r}.",
             suggest(name, names),
-            "List each layer's output with: jedic inspect MODEL",
+            "List each layer's output with: jedic inspect MODEL --all",
         )
 
-    def is_output(self, tensor: Tensor) -> bool:
+    def is_output(self, tensor: TensorLike) -> bool:
+        tensor = self.tensor(tensor)
         return any(tensor is output for output in self._gs.outputs)
 
-    def sole_reader(self, tensor: Tensor) -> Node | None:
+    def sole_reader(self, tensor: TensorLike) -> Node | None:
         """Return the one node that needs a tensor, or None if anything else does too."""
-        readers = tensor.outputs
+        readers = self.tensor(tensor).outputs
         alone = readers and all(reader is readers[0] for reader in readers)
         return readers[0] if alone and not self.is_output(tensor) else None
 
     # Editing
 
     def add_input(self, name: str, shape: Sequence[int], dtype: Any = np.float32) -> Variable:
+        if not isinstance(name, str) or not isinstance(shape, (list, tuple, np.ndarray)):
+            raise InputError("an input needs a name and a shape.", 'Give them like "x", (1, 8).')
         tensor = Variable(self._taken_names().fresh(name), np.dtype(dtype), list(shape))
         self._gs.inputs.append(tensor)
         return tensor
 
-    def add_output(self, tensor: str | Tensor) -> None:
+    def add_output(self, tensor: TensorLike) -> None:
         tensor = self.tensor(tensor)
         if not self.is_output(tensor):
             self._gs.outputs.append(tensor)
@@ -197,6 +228,7 @@ class Graph:
         The last new node takes over the old outputs, names included. Nodes that only the old one
         needed go with it. If the block makes no node, nothing changes.
         """
+        require_node(node)
         old = writes(node)
         with self._building(old[0].name, tags(node)) as new:
             yield new
@@ -219,7 +251,7 @@ class Graph:
         self._discard(node, new.nodes)
 
     @contextmanager
-    def insert_after(self, tensor: str | Tensor) -> Iterator[Builder]:
+    def insert_after(self, tensor: TensorLike) -> Iterator[Builder]:
         """Put new nodes between a tensor and everything that reads it.
 
         After a model output, the result takes the output's place and name.
@@ -242,6 +274,7 @@ class Graph:
 
     def remove(self, node: Node) -> None:
         """Take out a node. Whatever read its first output reads its first input instead."""
+        require_node(node)
         first, *others = node.outputs
         if any(tensor.outputs or self.is_output(tensor) for tensor in others):
             raise InputError(
@@ -258,17 +291,24 @@ class Graph:
         self.redirect(first, source)
         self._discard(node, [])
 
-    def redirect(self, old: Tensor, new: Tensor, readers: Iterable[Node] | None = None) -> None:
+    def redirect(
+        self, old: TensorLike, new: TensorLike, readers: Iterable[Node] | None = None
+    ) -> None:
         """Make the readers of `old` (all of them, by default) read `new`."""
+        old, new = self.tensor(old), self.tensor(new)
         for reader in list(old.outputs if readers is None else readers):
             for index, tensor in enumerate(reader.inputs):
                 if tensor is old:
                     reader.inputs[index] = new
 
-    def set_input(self, node: Node, index: int, value: Tensor | Array) -> None:
+    def set_input(self, node: Node, index: int, value: TensorLike | Array) -> None:
         """Make one input of a node this tensor, or a new constant of this array."""
-        if not isinstance(value, Tensor):
-            value = self.constant(f"{node.name}/input{index}", value)
+        require_node(node)
+        if not isinstance(index, (int, np.integer)):
+            raise wrong_kind(index, "an input's place", "Give its number, from 0.")
+        if isinstance(value, (np.ndarray, np.generic)):
+            value = self.constant(f"{node.name}/input{index}", np.asarray(value))
+        value = self.tensor(value)
         node.inputs.extend([Variable.empty() for _ in range(index + 1 - len(node.inputs))])
         node.inputs[index] = value
 
@@ -288,6 +328,8 @@ class Graph:
     def apply(self, *passes: Callable[[Graph], object]) -> None:
         """Run passes, which are functions that edit a graph, and name any that breaks it."""
         for run in passes:
+            if not callable(run):
+                raise wrong_kind(run, "a pass", "Give functions of a graph, each by itself.")
             run(self)
             try:
                 self.refresh()
@@ -329,14 +371,10 @@ class Graph:
         graph._layer_table = list(self._layer_table)
         return graph
 
-    def extract(
-        self,
-        inputs: Sequence[str | Tensor] | None = None,
-        outputs: Sequence[str | Tensor] | None = None,
-    ) -> Graph:
+    def extract(self, inputs: Tensors = None, outputs: Tensors = None) -> Graph:
         """Return the part that computes `outputs` from `inputs` (by default, the model's own)."""
-        starts = [self.tensor(tensor) for tensor in inputs or self.inputs]
-        ends = [self.tensor(tensor) for tensor in outputs or self.outputs]
+        starts = [self.tensor(tensor) for tensor in several(inputs) or self.inputs]
+        ends = [self.tensor(tensor) for tensor in several(outputs) or self.outputs]
         nodes = order.needed(self.gs.nodes, ends, starts)
         used = {t.name for node in nodes for t in reads(node)} | {t.name for t in ends}
         if missing := used & {t.name for t in self.inputs} - {t.name for t in starts}:
@@ -351,7 +389,8 @@ class Graph:
             unused.name = part._taken_names().fresh(tensor.name)
             writer.outputs = [unused if t is tensor else t for t in writer.outputs]
         if starts[0] is not self.inputs[0]:
-            part.metadata.pop(CONFIGURATION, None)
+            for key in (CONFIGURATION, TASK):
+                part.metadata.pop(key, None)
         if [t.name for t in ends] != [t.name for t in self.outputs]:
             for key in _ABOUT_OUTPUTS:
                 part.metadata.pop(key, None)
@@ -365,6 +404,9 @@ class Graph:
         `connect` maps outputs of this model to inputs of the second. Without it they are paired
         by name, or else in order. The second model's layers are numbered after this one's.
         """
+        require_graph(second)
+        if not isinstance(connect or {}, Mapping):
+            raise wrong_kind(connect, "a dict", "Pair them with connect={OUTPUT: INPUT}.")
         if second.opsets[""] != self.opsets[""]:
             raise InputError(
                 f"cannot join models of opsets {self.opsets['']} and {second.opsets['']}.",
@@ -372,7 +414,7 @@ class Graph:
             )
         joined = self.copy()
         pairs = [
-            (joined.tensor(output), second.tensor(entry))
+            (joined.tensor(self.tensor(output).name), second.tensor(entry))
             for output, entry in (connect or _pair_up(self.outputs, second.inputs)).items()
         ]
         cloner = Cloner(joined._taken_names().fresh)
@@ -403,6 +445,7 @@ class Graph:
         gs.import_domains = [onnx.helper.make_opsetid(*item) for item in domains.items()]
         later = {key: value for key, value in second.metadata.items() if key != CONFIGURATION}
         joined.metadata.update(copy.deepcopy(later))
+        joined.metadata.pop(TASK, None)  # it ties one model's input to its outputs
         joined.properties.update(second.properties)  # its outputs are the ones that they describe
         joined.refresh()
         return joined
@@ -410,15 +453,25 @@ class Graph:
     # Running and saving
 
     def run(
-        self, inputs: Mapping[str, Array], outputs: Sequence[str | Tensor] | None = None
+        self, inputs: Any, outputs: Tensors = None, *, preprocess: StrPath | None = None
     ) -> dict[str, Array]:
-        """Run once on ONNX Runtime. `outputs` may name any tensors."""
-        wanted = [self.tensor(tensor) for tensor in outputs or self.outputs]
-        nodes = order.needed(order.sort(self.gs.nodes), wanted)
-        return open_session(nodes, self.inputs, wanted, self.opsets).run(inputs)
+        """Run once on ONNX Runtime. `outputs` may name any tensors, and are then the result's keys.
+
+        `inputs` is a dict of arrays, one array, or a picture, which is prepared as a bundle would.
+        """
+        if is_picture(inputs, self.inputs):  # tasks are built on this module, so theirs is named
+            inputs = import_module("jedic.passes.outline").prepared(self, inputs, preprocess)
+        arrays, asked = input_arrays(inputs, self.inputs), several(outputs) or self.outputs
+        wanted = {x if isinstance(x, str) else self.tensor(x).name: self.tensor(x) for x in asked}
+        ends = [*{tensor.name: tensor for tensor in wanted.values()}.values()]
+        nodes = order.needed(order.sort(self.gs.nodes), ends)
+        found = open_session(nodes, self.inputs, ends, self.opsets).run(arrays)
+        return {key: found[tensor.name] for key, tensor in wanted.items()}
 
     def save(self, path: StrPath) -> None:
         """Write a plain ONNX file, from which `jedic.load` restores layers and metadata."""
+        if not isinstance(path, (str, os.PathLike)):
+            raise wrong_kind(path, "a path", "Give a file's name, like model.onnx.")
         self.refresh()
         nodes = self._gs.nodes
         model, weights = export_model(nodes, self.inputs, self.outputs, self.opsets, self.name)
@@ -429,6 +482,10 @@ class Graph:
     def __repr__(self) -> str:
         return f"<Graph {self.name}: {len(self._layer_table)} layers, {len(self.gs.nodes)} nodes>"
 
+    def _repr_html_(self) -> str:
+        """Show the page in a notebook. Its module is named, as it is built on this one."""
+        return str(import_module("jedic.report.notebook").of_graph(self))
+
     def _taken_names(self) -> Names:
         if self._names is None:
             items = (*walk(self.gs.nodes), *all_tensors(self.gs))
@@ -437,7 +494,7 @@ class Graph:
 
     @contextmanager
     def _building(self, scope: str, new_tags: Mapping[str, Any]) -> Iterator[Builder]:
-        builder = Builder(self._taken_names(), self.opsets, scope, new_tags)
+        builder = Builder(self._taken_names(), self.opsets, scope, new_tags, self.tensor)
         try:
             yield builder
         except BaseException:
@@ -456,6 +513,11 @@ class Graph:
             for source in sources.values():
                 if not any(t.outputs or self.is_output(t) for t in source.outputs):
                     waiting.append((source, []))
+
+
+def require_graph(given: object) -> None:
+    if not isinstance(given, Graph):
+        raise wrong_kind(given, "a graph", "Make one with: jedic.load(model)")
 
 
 def _pair_up(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> dict[str, str]:

@@ -12,7 +12,7 @@ from typing import Any, Iterable, Mapping, NamedTuple, Sequence
 import onnx_graphsurgeon as gs
 
 from jedic.ir.constants import constant_nodes
-from jedic.ir.nodes import LAYER, is_static, layer_of, producer, reads, writes
+from jedic.ir.nodes import LAYER, is_static, layer_of, producer, reads, shape_text, writes
 from jedic.ir.work import macs, parameters
 
 MERGED = "merged_layers"  # in a graph's metadata: by an emptied layer, the one that has its nodes
@@ -25,12 +25,21 @@ class LayerInfo(NamedTuple):
     alias: int | None = None  # for a layer without nodes: the one that it passes on
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Layer:
     index: int
     type: str
     nodes: Sequence[gs.Node]  # none for a darknet head, a dropout or a route with one source
     output: gs.Tensor
+
+    def __repr__(self) -> str:
+        return (
+            f"<Layer {self.index} {self.type}: {self.output.name} {shape_text(self.output_shape)}>"
+        )
+
+    @property
+    def name(self) -> str:
+        return str(self.nodes[0].name if self.nodes else self.output.name)
 
     @property
     def output_shape(self) -> list[int | None] | None:

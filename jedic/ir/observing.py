@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Collection, Iterator, Mapping, NamedTuple, Sequence
+from typing import Any, Collection, Iterator, Mapping, NamedTuple, Sequence
 
 import onnx_graphsurgeon as gs
 
@@ -39,16 +39,21 @@ def chained(parts: Sequence[Sequence[gs.Node]], wanted: Collection[str]) -> list
 class Observer:
     """Runs the graph in pieces: a rewritten YOLOv4 writes gigabytes for one frame."""
 
-    def __init__(self, graph: Graph, watched: Collection[str], plugins: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        watched: Collection[str],
+        plugins: Sequence[str] = (),
+        *,
+        simulate: bool = False,
+    ) -> None:
         self._watched = set(watched)
         wanted = [t for node in graph.nodes for t in writes(node) if t.name in self._watched]
         pieces = _pieces(order.needed(graph.nodes, wanted), self._watched)
         keep = len(pieces) <= _KEPT_PIECES  # memory that is given back must be faulted in again
+        options: dict[str, Any] = {"keep_memory": keep, "plugins": plugins, "simulate": simulate}
         self._steps = [
-            (
-                open_session(*piece[:3], graph.opsets, keep_memory=keep, plugins=plugins),
-                piece.later,
-            )
+            (open_session(*piece[:3], graph.opsets, **options), piece.later)
             for piece in chained(pieces, self._watched)
         ]
 

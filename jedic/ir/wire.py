@@ -6,6 +6,7 @@ straight between the file and its array; protobuf sees only the rest.
 
 from __future__ import annotations
 
+import copy
 import math
 import mmap
 from pathlib import Path
@@ -49,6 +50,18 @@ def read_model(path: Path) -> tuple[onnx.ModelProto, dict[str, Array]]:
         )
     _read_external_data(path, model, weights)
     return model, weights
+
+
+def own_copy(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Return a copy of a model in memory, which must hold all of its weights."""
+    if not model.graph.output:
+        raise InputError("the ModelProto has no outputs.", "Fill it with onnx.load.")
+    tensors = (tensor for scope in (model.graph, *model.functions) for tensor in _tensors(scope))
+    if any(tensor.data_location == onnx.TensorProto.EXTERNAL for tensor in tensors):
+        raise InputError(
+            "the ModelProto was loaded without its external data.", "Give the file's path instead."
+        )
+    return copy.deepcopy(model)
 
 
 def external_files(path: Path) -> list[Path]:

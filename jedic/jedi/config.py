@@ -32,7 +32,7 @@ _WITHOUT_COUNTERPART = {
     "dla_calib_table": _OBSOLETE,
     "image_label_path": _OBSOLETE,
     "quantized_onnx_file_path": "All stages come from one model; onnx_file_path may be a Q/DQ one.",
-    "save_layer_info": "See a bundle's layers with: jedic inspect BUNDLE",
+    "save_layer_info": "See a bundle's layers with: jedic inspect BUNDLE --all",
 }
 
 

@@ -125,7 +125,7 @@ def _any_tensorrt(settings: Settings) -> Library:
         "counts the layers that TensorRT's parser makes of an ONNX model, and TensorRT is not "
         "available here.",
         "Run this on the board, or get a parser that needs no GPU: pip install tensorrt-rtx",
-        "Or write each cut as tensor:NAME or layerN (see: jedic inspect MODEL), and drop ranges.",
+        "Or drop ranges, and write each cut as tensor:NAME or layerN: jedic inspect MODEL --all",
     )
 
 
@@ -139,7 +139,7 @@ def _parse(library: Library, model: Path) -> list[list[str]]:
             reason = parser.get_error(0).desc().strip() if parser.num_errors else "no reason given"
             raise InputError(
                 f"{library.title} cannot parse {model}, to count its layers: {reason}",
-                "Write each cut as tensor:NAME or layerN; list them with: jedic inspect MODEL",
+                "Write each cut as tensor:NAME or layerN. See: jedic inspect MODEL --all",
             )
     layers = [network.get_layer(index) for index in range(network.num_layers)]
     outputs = [[layer.get_output(n) for n in range(layer.num_outputs)] for layer in layers]

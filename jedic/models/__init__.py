@@ -1,4 +1,4 @@
-"""Files and the zoo, as graphs."""
+"""Files, bundles and the zoo, as graphs."""
 
 from __future__ import annotations
 
@@ -6,16 +6,24 @@ import os
 import shlex
 from contextlib import suppress
 from pathlib import Path
+from typing import Union
+
+from onnx import ModelProto
 
 from jedic import limits
 from jedic.apps.tasks.configuration import Configuration
-from jedic.errors import InputError
+from jedic.bundle.reader import Bundle, files_of, is_bundle
+from jedic.errors import InputError, wrong_kind
 from jedic.files import StrPath
 from jedic.ir import Graph
 from jedic.ir.wire import external_files
 from jedic.limits import whole_number
-from jedic.models.input_shapes import ShapeOption, only_shape, parse_shapes
+from jedic.models.bundles import load_bundle
+from jedic.models.input_shapes import ShapeOption, fix_inputs, only_shape, parse_shapes
+from jedic.models.onnx import load_onnx, proto_name
 from jedic.text import require_file
+
+Model = Union[StrPath, Graph, ModelProto]  # a path may be a bundle's, or zoo:NAME
 
 _ZOO = "zoo:"
 _DARKNET = (".cfg", ".txt")
@@ -26,7 +34,7 @@ _OTHER_FORMATS = (
 
 
 def load(
-    model: StrPath,
+    model: Model,
     *,
     weights: StrPath | None = None,
     input_shape: ShapeOption = None,
@@ -35,6 +43,7 @@ def load(
 ) -> Graph:
     """Load `x.onnx`, `x.cfg` (with `x.weights`, unless `weights` is given) or `zoo:NAME`.
 
+    The model may also be an `onnx.ModelProto`, a bundle, or a graph, which is copied.
     `input_shape` is a shape such as "1x3x416x416" or (1, 3, 416, 416), or a dict of them by input
     name. `classes` applies to zoo networks.
     """
@@ -42,7 +51,7 @@ def load(
 
 
 def load_model(
-    model: StrPath,
+    model: Model,
     weights: StrPath | None,
     input_shape: ShapeOption,
     batch: int | None,
@@ -52,10 +61,25 @@ def load_model(
     configuration: Configuration | None = None,
 ) -> Graph:
     """Like `load`. With `shapes_only`, a darknet or zoo network needs no weights."""
-    spec, shapes = os.fspath(model), parse_shapes(input_shape)
+    spec, shapes = _path_of(model), parse_shapes(input_shape)
+    if not isinstance(weights or "", (str, os.PathLike)):
+        raise wrong_kind(weights, "a path", "Give weights= a darknet file or a tkDNN folder.")
     weights_path = None if weights is None else Path(weights)
     if batch is not None:
         batch = whole_number("--batch", batch, 1, limits.BATCH)
+    if spec is None or is_bundle(spec):
+        if weights is not None or classes is not None:
+            raise InputError(
+                f"{model_name(model)} already has its weights and classes.",
+                "Give them with a cfg or zoo:NAME.",
+            )
+        if isinstance(model, ModelProto):
+            return load_onnx(model, shapes, batch, configuration)
+        graph = model.copy() if isinstance(model, Graph) else load_bundle(Bundle(model))
+        graph.refresh()  # the user may have edited it through GraphSurgeon
+        if batch is not None or shapes:
+            fix_inputs(graph, shapes, batch)
+        return graph
     if spec.lower().startswith(_ZOO):
         from jedic.models.zoo import load_zoo
 
@@ -81,9 +105,17 @@ def load_model(
         )
     if weights is not None:
         raise InputError(f"{path} holds its own weights.", "Use --weights with a cfg or zoo:NAME.")
-    from jedic.models.onnx import load_onnx
-
     return load_onnx(path, shapes, batch, configuration)
+
+
+def _path_of(model: Model) -> str | None:
+    """Return None for a model in memory."""
+    if isinstance(model, (Graph, ModelProto)):
+        return None
+    if not isinstance(model, (str, os.PathLike)):
+        hint = "Give x.onnx, x.cfg, zoo:NAME, a bundle, a jedic.Graph or an onnx.ModelProto."
+        raise wrong_kind(model, "a model", hint)
+    return os.fspath(model)
 
 
 def _refuse_usual_slips(spec: str) -> None:
@@ -105,11 +137,13 @@ def _refuse_usual_slips(spec: str) -> None:
             raise InputError(f"{path} does not exist.", f"Did you mean {_ZOO}{spec.lower()}?")
 
 
-def model_files(model: StrPath | Graph, weights: StrPath | None) -> list[StrPath]:
+def model_files(model: Model, weights: StrPath | None) -> list[StrPath]:
     """Return the files that a model may be read from."""
-    if isinstance(model, Graph):
+    if (spec := _path_of(model)) is None:
         return []
-    path, weights = Path(model), Path(weights or _weights_beside(model))
+    if is_bundle(spec):
+        return [*files_of(Bundle(spec))]
+    path, weights = Path(spec), Path(weights or _weights_beside(spec))
     files: list[StrPath] = [path, weights]
     with suppress(OSError):  # loading it says what is wrong with the path
         files += [*weights.glob("*.bin"), *weights.glob("layers/*.bin")]
@@ -125,19 +159,25 @@ def _weights_beside(cfg: StrPath) -> str:
     return f"{stem}.weights"
 
 
-def lacks_weights(model: StrPath | Graph) -> bool:
+def is_darknet(model: Model) -> bool:
+    """Tell whether a model's weights lie apart from it: a cfg's, or a zoo network's."""
+    spec = (_path_of(model) or "").lower()
+    return spec.startswith(_ZOO) or spec.endswith(_DARKNET)
+
+
+def lacks_weights(model: Model) -> bool:
     """Tell whether a model, given alone, has no trained weights: a bare cfg, or most of the zoo."""
-    if isinstance(model, Graph):
-        return False
-    if (spec := os.fspath(model).lower()).startswith(_ZOO):
-        return spec != f"{_ZOO}shapes"
-    return spec.endswith(_DARKNET) and not Path(_weights_beside(model)).exists()
+    if (spec := _path_of(model) or "").lower().startswith(_ZOO):
+        return spec.lower() != f"{_ZOO}shapes"
+    return spec.lower().endswith(_DARKNET) and not Path(_weights_beside(spec)).exists()
 
 
-def model_name(model: StrPath | Graph) -> str:
+def model_name(model: Model) -> str:
     """Return the name that a model's bundle takes by default: `yolov4` for `a/yolov4.onnx`."""
-    spec = model.name if isinstance(model, Graph) else os.fspath(model)
+    if isinstance(model, ModelProto):
+        return proto_name(model)
+    spec = model.name if isinstance(model, Graph) else str(_path_of(model))
     if spec.lower().startswith(_ZOO):
         return Path(spec[len(_ZOO) :]).name
     path = Path(spec)
-    return path.stem if path.suffix.lower() in (".onnx", *_DARKNET) else path.name
+    return path.stem if path.suffix.lower() in (".onnx", ".jedic", *_DARKNET) else path.name

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from functools import lru_cache, partial
-from typing import NamedTuple, Optional
+from pathlib import Path
+from typing import Any, NamedTuple, Optional
 
 import msgspec
 import numpy as np
@@ -16,10 +18,11 @@ from jedic.apps.tasks.embedding import Embedding
 from jedic.apps.tasks.evidence import Signature
 from jedic.apps.tasks.names import exported_names
 from jedic.apps.tasks.registry import UNASKED, Request, choose_task, open_application
+from jedic.apps.tasks.sources import UNTOLD, Preprocess
 from jedic.apps.tasks.storing import embedding_in, task_of, with_task
-from jedic.apps.tasks.task import Task
+from jedic.apps.tasks.task import Task, unknown_preprocessing
 from jedic.arrays import Array
-from jedic.bundle.manifest import Manifest, TensorSpec
+from jedic.bundle.manifest import TASK, Manifest, TensorSpec
 from jedic.errors import InputError, JedicError
 from jedic.ir import Graph
 from jedic.ir.evaluate import open_session
@@ -30,7 +33,7 @@ from jedic.models.input_shapes import BATCH_AXES
 from jedic.options import Recipe
 from jedic.passes.batch_axes import with_batch_axes
 from jedic.passes.traits import read_evidence
-from jedic.runtime.batches import rows
+from jedic.runtime.batches import pad_batch, rows
 from jedic.runtime.frames import ImageShape
 
 
@@ -61,7 +64,7 @@ def outline(graph: Graph, batch: int | None = None, request: Request = UNASKED) 
         stages=[],
         metadata={key: value for key, value in graph.metadata.items() if key != CONFIGURATION},
     )
-    if embedding_of(graph) is not None:  # by convert --embed
+    if graph.metadata.get(TASK):  # it comes from a bundle, or from convert --embed
         task = open_application(manifest, request).task
     else:
         found = msgspec.convert(graph.metadata.get(CONFIGURATION), Optional[Configuration])
@@ -140,4 +143,30 @@ def sample_frame(graph: Graph, manifest: Manifest, app: Application) -> dict[str
         shape = [1, app.layout.height, app.layout.width, 3]
         pixels = sample_inputs([gs.Variable("pixels", np.uint8, shape)], index)["pixels"][0]
         app.preprocess(Image.of(pixels), rows(manifest, inputs, index, index + 1))
+    return inputs
+
+
+def require_pictures(app: Application, what: str) -> None:
+    """Refuse to go on unless it is known how the pictures of `what` become the model's input."""
+    if app.takes_images:
+        app.task.require_settled()
+    elif app.model.layout is None or len(app.model.inputs) > 1:
+        raise InputError(
+            f"{what} holds images, but this model's input is not one image.",
+            "Give it .npy or .npz files of ready inputs.",
+        )
+    else:
+        raise unknown_preprocessing(UNTOLD)
+
+
+def prepared(graph: Graph, picture: Any, preprocess: Preprocess) -> dict[str, Array]:
+    """Return a graph's inputs for a file or pixels. The picture fills the whole batch."""
+    is_file = isinstance(picture, (str, os.PathLike))
+    picture = picture if is_file or isinstance(picture, Image) else Image.of(picture)
+    (graph := graph.copy()).refresh()
+    manifest, app = outline(graph, None, Request(preprocess=preprocess))
+    require_pictures(app, "the input")
+    inputs = {t.name: np.zeros(t.static_shape or (), t.dtype) for t in manifest.inputs}
+    app.preprocess(app.read(Path(picture)) if is_file else picture, rows(manifest, inputs, 0, 1))
+    pad_batch(manifest, inputs, 1)
     return inputs

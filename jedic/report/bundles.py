@@ -7,21 +7,20 @@ from typing import Any, Mapping, Sequence
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from jedic.apps.tasks.storing import task_of
 from jedic.bundle.manifest import RECIPE, Manifest, Stage, TensorSpec
 from jedic.bundle.reader import Bundle
-from jedic.bundle.report import Accuracy, Candidate, Report
+from jedic.bundle.report import Accuracy, Candidate, LayerReport, Report
 from jedic.errors import listed
-from jedic.report.text import Table, Text
-from jedic.wording import counted, layer_ranges, size
+from jedic.mapping import Cut, Split
+from jedic.report.text import Table, Text, first_few
+from jedic.wording import about, counted, layer_ranges, size
 
 SEEDED = "The weights are seeded, not trained: good for timing and checks, and for nothing else."
-_SIMULATED = (
-    "  This is simulated on ONNX Runtime. To measure it on the board: "
-    "jedic run BUNDLE IMAGES --annotations LABELS"
-)
-_BASIS = {True: "measured", False: "estimated"}
+_SIMULATED = "  This is simulated. To measure it on the board: jedic compare MODEL BUNDLE IMAGES"
+_OF_A_KIND = 3  # lines of rewrites, of moves, or of layers kept in a wider type
 
 
 def bundle_json(bundle: Bundle) -> dict[str, Any]:
@@ -59,28 +58,62 @@ def stages_json(stages: Sequence[Stage], report: Report) -> dict[str, Any]:
     }
 
 
-def bundle_text(bundle: Bundle, *, with_warnings: bool) -> Text:
+def bundle_text(bundle: Bundle, *, every: bool = False) -> Text:
+    """Lead with the speed and the accuracy. With `every`, leave out no row."""
     manifest = bundle.manifest
-    yield (
-        f"{bundle.path}: {manifest.model} for target {manifest.target}, batch {manifest.batch}, "
-        f"application {manifest.application_name}"
-    )
-    if (task := task_of(manifest)).preprocessing is not None:
-        yield task.describe()
+    yield from verdict_text(str(bundle.path), manifest.target, manifest.stages, manifest.report)
     if manifest.seeded:
         yield SEEDED
-    yield from stages_text(manifest.stages, manifest.boundaries, manifest.report)
-    yield from findings_text(manifest.stages, manifest.report, with_warnings=with_warnings)
+    yield from stages_text(manifest.stages, manifest.boundaries, manifest.report, every=every)
+    yield f"{manifest.model}, batch {manifest.batch}, application {manifest.application_name}"
+    if (task := task_of(manifest)).preprocessing is not None:
+        yield task.describe()
     yield from _checks_text(manifest)
-    yield from _provenance_text(bundle)
-    yield from _plans_text(bundle)
+    if manifest.provenance is not None and RECIPE in bundle.files:
+        edited = ", which has been edited since" * bundle.has_edited_recipe
+        yield f"Recipe: {bundle.path / RECIPE}{edited}"
+    yield from _plans_text(bundle, every=every)
+    if every and manifest.report.layers:
+        yield _layers_table(manifest.report.layers)
 
 
-def stages_text(stages: Sequence[Stage], boundaries: Mapping[str, str], report: Report) -> Text:
-    if report.candidates:
-        yield _candidates(report.candidates)
-    for cut in report.cuts:
-        yield f"Cut {cut}"
+def verdict_text(name: str, target: str, stages: Sequence[Stage], report: Report) -> Text:
+    yield f"{name} for target {target}: --split {shlex.quote(split_of(stages, report))}"
+    if report.estimated_fps is not None:
+        line = f"Estimated, not measured: {about(report.estimated_fps)} images/s"
+        if report.estimated_fps_range is not None:
+            line += " (likely {} to {})".format(*map(about, report.estimated_fps_range))
+        yield line + (f", bound by {report.bottleneck}." if report.bottleneck else ".")
+    others = []
+    if (alone := report.estimated_gpu_only_fps) is not None:
+        others.append(f"On the GPU alone: {about(alone)} images/s.")
+    if (whole := report.estimated_end_to_end_fps) is not None:
+        embedded = report.estimated_embedded_fps or 0
+        more = f", or {about(embedded)} with --embed" * (embedded > whole)
+        more *= about(embedded) != about(whole)
+        others.append(f"With pre- and post-processing: {about(whole)} images/s{more}.")
+    yield from [" ".join(others)] * bool(others)
+    yield from report.advice
+    if (accuracy := report.accuracy) is not None:
+        yield from map(_accuracy, filter(None, (accuracy, accuracy.steadier)))
+        if accuracy.worst_layers:
+            yield f"  Most sensitive layers, worst first: {listed(accuracy.worst_layers)}."
+        yield _SIMULATED
+
+
+def split_of(stages: Sequence[Stage], report: Report) -> str:
+    """Name the stages as they came out, unless they share layers, which no split can say."""
+    devices = [stage.devices for stage in stages]
+    is_as_asked = str(Split(devices)) == report.split.partition("@")[0]
+    pairs = zip(stages, stages[1:])
+    if is_as_asked or any(first.layers[1] >= second.layers[0] for first, second in pairs):
+        return report.split
+    return str(Split(devices, (Cut(layer=stage.layers[1]) for stage in stages[:-1])))
+
+
+def stages_text(
+    stages: Sequence[Stage], boundaries: Mapping[str, str], report: Report, *, every: bool
+) -> Text:
     total = sum(stage.macs for stage in stages) or 1
     estimated = any(stage.estimated_ms is not None for stage in stages)
     rows = []
@@ -93,52 +126,68 @@ def stages_text(stages: Sequence[Stage], boundaries: Mapping[str, str], report: 
                 len(stage.stream_devices()),
                 "{}-{}".format(*stage.layers),
                 f"{stage.macs / total:.1%}",
-                *([f"{stage.estimated_ms or 0:.2f}"] if estimated else []),
+                *([about(stage.estimated_ms or 0)] if estimated else []),
                 _crossing(stages, index, boundaries),
             ]
         )
     columns = [">stage", "device", "precision", ">streams", "layers", ">work"]
     yield Table([*columns, *([">est. ms"] if estimated else []), "crossing the cut"], rows)
-    yield from _estimates_text(report)
+    split = split_of(stages, report)
+    if (asked := split.partition("@")[0].count(":") + 1) != len(stages):
+        yield f"That split has {counted(asked, 'stage')}. The rest hold what runs elsewhere."
+    yield from first_few([f"Cut {cut}" for cut in report.cuts], 2, every=every)
+    yield from _candidates_text(report.candidates, split)
+    yield from _findings_text(stages, report, every=every)
+
+
+def shown_candidates(candidates: Sequence[Candidate]) -> list[Candidate]:
+    """Return each mapping once, with all of its roles."""
+    once: dict[tuple[str, str], Candidate] = {}
+    for each in candidates:
+        first = once.setdefault((each.split, each.precision), replace(each, role=""))
+        first.role = ", ".join(filter(None, (first.role, each.role)))
+    return [*once.values()]
+
+
+def _candidates_text(candidates: Sequence[Candidate], split: str) -> Text:
+    """The chosen one comes first. Of the others, one that the GPU alone beats gets no row."""
+    if not (every := shown_candidates(candidates)):
+        return
+    alone = max((each.fps for each in every if each.split == "gpu"), default=0)
+    rows = [replace(every[0], split=split), *(each for each in every[1:] if each.fps >= alone)]
+    if len(rows) > 1:
+        yield _candidates(rows)
+    for each in (x for x in every[1:] if x.fps < alone and "most accurate" in x.role):
+        yield f"Most accurate: {each.split} in {each.precision}, at {about(each.fps)} images/s."
 
 
 def _candidates(candidates: Sequence[Candidate]) -> Table:
     if candidates[0].role:
         return Table(
             ["", "candidate", "precision", ">est. images/s", ">est. loss"],
-            ([c.role, c.split, c.precision, f"{c.fps:.1f}", f"{c.loss:.4f}"] for c in candidates),
+            [[c.role, c.split, c.precision, about(c.fps), about(c.loss or 0)] for c in candidates],
         )
     varies = len({each for c in candidates for each in c.precision.split(":")}) > 1
+    basis, figure = ("measured", "{:.1f}".format) if candidates[0].measured else ("est.", about)
     return Table(
-        ["candidate", *["precision"] * varies, "streams", ">images/s", ">latency ms", ""],
-        (
-            [
-                c.split,
-                *[c.precision] * varies,
-                c.streams,
-                f"{c.fps:.1f}",
-                f"{c.latency_ms:.1f}",
-                _BASIS[c.measured],
-            ]
+        ["candidate", *["precision"] * varies, "streams", f">{basis} images/s", ">latency ms"],
+        [
+            [c.split, *[c.precision] * varies, c.streams, figure(c.fps), figure(c.latency_ms)]
             for c in candidates
-        ),
+        ],
     )
 
 
-def _estimates_text(report: Report) -> Text:
-    if report.estimated_fps is not None:
-        line = f"Estimated, not measured: {report.estimated_fps:.1f} images/s"
-        if report.estimated_fps_range is not None:
-            line += " (likely {:.0f} to {:.0f})".format(*report.estimated_fps_range)
-        line += f", bound by {report.bottleneck}" if report.bottleneck else ""
-        if report.estimated_gpu_only_fps is not None:
-            line += f"; on the GPU alone, {report.estimated_gpu_only_fps:.1f} images/s"
-        yield f"{line}."
-    if (whole := report.estimated_end_to_end_fps) is not None:
-        embedded = report.estimated_embedded_fps or 0
-        more = f", or {embedded:.1f} with --embed" if embedded > whole else ""
-        yield f"With pre- and post-processing, estimated: {whole:.1f} images/s{more}."
-    yield from report.advice
+def _layers_table(layers: Sequence[LayerReport]) -> Table:
+    has_noise = any(layer.sensitivity is not None for layer in layers)
+    return Table(
+        [">layer", "name", "device", "precision", ">est. ms", *[">sensitivity"] * has_noise],
+        [
+            [x.index, x.name, x.device, x.precision, about(x.estimated_ms)]
+            + [about(x.sensitivity or 0)] * has_noise
+            for x in layers
+        ],
+    )
 
 
 def _crossing(stages: Sequence[Stage], index: int, boundaries: Mapping[str, str]) -> str:
@@ -156,30 +205,33 @@ def _bytes(tensor: TensorSpec, dtype: str) -> int:
     return tensor.nbytes // np.dtype(tensor.dtype).itemsize * np.dtype(dtype).itemsize
 
 
-def findings_text(stages: Sequence[Stage], report: Report, *, with_warnings: bool) -> Text:
+def _findings_text(stages: Sequence[Stage], report: Report, *, every: bool) -> Text:
     if loadables := sum(stage.loadables for stage in stages):
         yield f"DLA loadables, predicted: {loadables}"
-    for rewrite in report.rewrites:
+    rewrites = []
+    for rewrite in sorted(report.rewrites, key=lambda each: each.max_error is None):
         how = "Rewrote exactly" if rewrite.max_error is None else "Approximated"
         bound = "" if rewrite.max_error is None else f" (each within {rewrite.max_error:.1e})"
-        yield f"{how}: {rewrite.name}{bound}, {_layers(rewrite.layers)}"
-    for move in report.moves:
-        yield f"Moved to the {move.to.upper()}: {layer_ranges(move.layers)}: {move.reason}"
-    for lift in report.lifts:
-        yield f"Kept in {lift.to.upper()}: {layer_ranges(lift.layers)}: {lift.reason}"
+        rewrites.append(f"{how}: {rewrite.name}{bound}, {_layers(rewrite.layers, every)}")
+    moves, lifts = (
+        [f"{how} {x.to.upper()}: {_layers(x.layers, every)}: {x.reason}" for x in changes]
+        for how, changes in (("Moved to the", report.moves), ("Kept in", report.lifts))
+    )
+    for lines in (rewrites, moves, lifts):
+        yield from first_few(lines, _OF_A_KIND, every=every)
     if report.calibration is not None:
         share = sum(s.int8_macs for s in stages) / (sum(s.macs for s in stages) or 1)
         yield f"INT8: {share:.1%} of the multiply-adds, with ranges from {report.calibration}."
-    if report.accuracy is not None:
-        yield from map(_accuracy, filter(None, (report.accuracy, report.accuracy.steadier)))
-        yield _SIMULATED
-    for warning in report.warnings if with_warnings else ():
-        yield f"Warning: {warning}"
 
 
-def _layers(layers: Sequence[int]) -> str:
-    brief = layer_ranges(layers, most=len(layers))
-    return brief if len(brief) < 40 else f"{len(layers)} layers from {layers[0]} to {layers[-1]}"
+def warnings_text(report: Report) -> Text:
+    yield from (f"Warning: {warning}" for warning in dict.fromkeys(report.warnings))
+
+
+def _layers(layers: Sequence[int], every: bool) -> str:
+    whole = layer_ranges(layers, most=len(layers))
+    is_short = every or len(whole) < 40
+    return whole if is_short else f"{len(layers)} layers from {layers[0]} to {layers[-1]}"
 
 
 def _accuracy(accuracy: Accuracy) -> str:
@@ -210,7 +262,9 @@ def _checks_text(manifest: Manifest) -> Text:
         )
 
 
-def _provenance_text(bundle: Bundle) -> Text:
+def history_text(bundle: Bundle) -> Text:
+    """Say what `compile` had no need to: what it was given, and the warnings that it logged."""
+    yield from warnings_text(bundle.manifest.report)
     if (made := bundle.manifest.provenance) is None:
         return
     data = f", calibration data {made.calibration_sha256[:12]}" if made.calibration_sha256 else ""
@@ -218,25 +272,27 @@ def _provenance_text(bundle: Bundle) -> Text:
     yield f"Made from model {made.model_sha256[:12]}{data} (SHA-256), with {versions}."
     if made.options:
         yield "Options: " + ", ".join(f"{name}={_brief(x)}" for name, x in made.options.items())
-    edited = ", which has been edited since" * bundle.has_edited_recipe
-    yield from [f"Recipe: {bundle.path / RECIPE}{edited}"] * (RECIPE in bundle.files)
 
 
 def _brief(value: Any) -> str:
     return f"[{listed(value)}]" if isinstance(value, list) else str(value)
 
 
-def _plans_text(bundle: Bundle) -> Text:
+def _plans_text(bundle: Bundle, *, every: bool) -> Text:
     stages = bundle.manifest.stages
     for index, stage in enumerate(stages):
         for kind, plan in stage.plans.items():
-            yield f"Plan of stage {index} for the {kind.upper()}: {plan.file} ({plan.backend})"
-            for name, layout in plan.layouts.items():
-                yield f"  {name}: {layout}"
-            for part in plan.fallbacks:
-                yield f"  TensorRT moved {layer_ranges(part.layers)} to the GPU: {part.reason}"
-            for reformat in plan.reformats:
-                yield f"  reformat on the GPU: {reformat}"
+            reformats = f", with {counted(len(plan.reformats), 'reformat')}" * bool(plan.reformats)
+            whose = f"Plan of stage {index} for the {kind.upper()}"
+            yield f"{whose}: {plan.file} ({plan.backend}){reformats}"
+            moved = [
+                f"  TensorRT moved {layer_ranges(part.layers)} to the GPU: {part.reason}"
+                for part in plan.fallbacks
+            ]
+            yield from first_few(moved, _OF_A_KIND, every=every)
+            if every:
+                yield from (f"  {name}: {layout}" for name, layout in plan.layouts.items())
+                yield from (f"  reformat on the GPU: {reformat}" for reformat in plan.reformats)
     if any(not stage.plans and set(stage.devices) != {"cpu"} for stage in stages):
         path = shlex.quote(str(bundle.path))
         yield f"Plans are not built yet. On the target, run: jedic build {path}"

@@ -16,18 +16,20 @@ from jedic.compiler.compilation import Extent
 from jedic.compiler.opening import choose_target, open_compilation, source_graph
 from jedic.compiler.provenance import settled_recipe
 from jedic.compiler.recipe_files import plain_values
-from jedic.files import StrPath
 from jedic.ir import Graph
 from jedic.ir.layers import can_cross, crossings
 from jedic.ir.nodes import STAGE, elements, layer_of, producer, reads
-from jedic.mapping import Assignment
-from jedic.models import load
+from jedic.mapping import Assignment, Precision
+from jedic.models import Model
+from jedic.models.bundles import join_stages
 from jedic.options import AUTO, Options, stage_values
 from jedic.passes import simplify
 from jedic.passes.dla.fitting import Verdict, layer_verdicts
 from jedic.passes.int8.dequantizing import dequantize, is_quantized
-from jedic.passes.partition.stages import merge_stages
-from jedic.targets import TARGETS, Target, find_target
+from jedic.passes.outline import batch_size
+from jedic.search.costs import CostModel
+from jedic.search.estimate import blank_layers, on_the_gpu, record_layers
+from jedic.targets import TARGETS, Target
 
 _FLOAT_BYTES = {"fp32": 4, "fp16": 2, "int8": 1}
 _SUGGESTED_CUTS = 8
@@ -41,7 +43,7 @@ class LayerFacts:
     output_shape: list[int | None] | None
     macs: int
     parameters: int
-    dla: str  # "native", "rewritten" or "unsupported"
+    dla: str  # "native", "rewritten" or "unsupported"; empty for a layer of a bundle
     reason: str | None
     sources: list[int]  # the layers that it reads
     cut_tensors: int  # what a cut after it hands over
@@ -60,15 +62,16 @@ class Inspection:
     stages: list[Stage]  # none without a split
     boundaries: Mapping[str, str]
     report: Report
+    graph: Graph  # whose layers these are: as it was imported, or as a bundle's stages hold it
     recipe: Mapping[str, Any] | None = None  # that `compile` would write
 
 
-def inspect_model(model: StrPath | Graph, options: Options) -> Inspection:
+def inspect_model(model: Model, options: Options) -> Inspection:
     """Needs no weights file. Without a target that has a DLA in sight, it judges for an Orin."""
     target = choose_target(options)
     if options.target is None and options.split is None and not target.jetson:
         target = TARGETS["orin"]
-    precision = stage_values("precision", options.first_recipe().precision)[0] or "fp16"
+    precision: Precision = stage_values("precision", options.first_recipe().precision)[0] or "fp16"
     if options.split is None and not (
         options.embed or options.calibration or options.batch == AUTO
     ):
@@ -87,27 +90,42 @@ def inspect_model(model: StrPath | Graph, options: Options) -> Inspection:
     )
 
 
-def _of_the_layers(graph: Graph, target: Target, precision: str, exact: bool) -> Inspection:
+def _of_the_layers(graph: Graph, target: Target, precision: Precision, exact: bool) -> Inspection:
     graph.prune()
-    layers = _layer_facts(graph, _verdicts(graph.copy(), target, precision, exact), precision)
+    if is_quantized(simplified := graph.copy()):
+        dequantize(simplified)
+    simplify(simplified)
+    layers = _layer_facts(graph, _verdicts(simplified, target, precision, exact), precision)
     seeded, cuts = bool(graph.metadata.get("seeded_weights")), _cheapest_cuts(layers)
-    return Inspection(graph.name, str(target), precision, seeded, layers, cuts, [], {}, Report())
+    report = _on_the_gpu(simplified, target, precision) if target.gpu else Report()
+    return Inspection(
+        graph.name, str(target), precision, seeded, layers, cuts, [], {}, report, graph
+    )
+
+
+def _on_the_gpu(simplified: Graph, target: Target, precision: Precision) -> Report:
+    """Estimate the mapping that `compile` takes by default."""
+    estimate = on_the_gpu(simplified, precision, CostModel(target))
+    fps = estimate.throughput.fps(batch_size(simplified, None))
+    report = Report(estimated_gpu_only_fps=fps, layers=blank_layers(simplified))
+    record_layers(report.layers, estimate, [Assignment(("gpu",), precision=precision)])
+    return report
+
+
+def inspect_any(subject: Graph | Bundle) -> Inspection:
+    return (
+        inspect_bundle(subject)
+        if isinstance(subject, Bundle)
+        else inspect_model(subject, Options())
+    )
 
 
 def inspect_bundle(bundle: Bundle) -> Inspection:
     """Describe a bundle's layers as they are in its stages, after any rewrites."""
     bundle.check()
     manifest = bundle.manifest
-    graph = merge_stages([load(bundle.path / stage.onnx) for stage in manifest.stages])
-    verdicts = [Verdict("native")] * len(graph.layers)
-    if (target := find_target(manifest.target)).dla is None:
-        verdicts = _verdicts(graph, target, "fp16", exact=True)
-    for rewrite in manifest.report.rewrites:
-        for layer in rewrite.layers:
-            verdicts[layer] = Verdict("rewritten", rewrite.name)
-    for move in manifest.report.moves:
-        for layer in move.layers:
-            verdicts[layer] = Verdict("unsupported", move.reason)
+    graph = join_stages(bundle, quantized=False)
+    verdicts = [Verdict("")] * len(graph.layers)  # its report says what the DLA made of each
     precision = manifest.stages[0].precision
     assignments = [stage.assignment for stage in manifest.stages]
     layers = _with_devices(_layer_facts(graph, verdicts, precision), graph, assignments)
@@ -123,6 +141,7 @@ def inspect_bundle(bundle: Bundle) -> Inspection:
         manifest.stages,
         manifest.boundaries,
         manifest.report,
+        graph,
     )
 
 
@@ -131,9 +150,6 @@ def _verdicts(graph: Graph, target: Target, precision: str, exact: bool) -> list
         return [Verdict("unsupported", f"target {target} has no usable DLA")] * len(graph.layers)
     if precision == "fp32":
         return [Verdict("unsupported", "the DLA has no FP32")] * len(graph.layers)
-    if is_quantized(graph):
-        dequantize(graph)
-    simplify(graph)
     return layer_verdicts(graph, target.dla, exact=exact)
 
 

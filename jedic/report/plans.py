@@ -6,7 +6,7 @@ from typing import Any
 
 from jedic.planning import Plan
 from jedic.report.text import Table, Text
-from jedic.wording import counted
+from jedic.wording import about, counted
 
 
 def plan_json(plan: Plan) -> dict[str, Any]:
@@ -25,7 +25,7 @@ def plan_text(plan: Plan) -> Text:
                 x.precision,
                 x.streams,
                 f"{x.rate:g}" if x.rate else "",
-                f"{x.estimated_fps:.1f}",
+                about(x.estimated_fps),
                 x.dla_loadables,
             ]
             for x in plan.models

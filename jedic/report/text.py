@@ -8,4 +8,16 @@ class Table(NamedTuple):
     rows: Iterable[Sequence[object]]
 
 
+class Hint(str):
+    """A line about the command's own flags, which only a terminal shows."""
+
+
 Text = Iterator[Union[str, Table]]
+
+
+def first_few(lines: Sequence[str], most: int, *, every: bool) -> Iterator[str]:
+    """Yield the lines, or as many as leave room on a screen for the rest of a report."""
+    shown = len(lines) if every or len(lines) <= most else most - 1
+    yield from lines[:shown]
+    if shown < len(lines):
+        yield f"  and {len(lines) - shown} more like that, which jedic inspect --all lists."

@@ -13,9 +13,9 @@ from jedic.bundle.manifest import Manifest, TensorSpec
 from jedic.bundle.reader import open_whole
 from jedic.errors import JedicError
 from jedic.files import StrPath
-from jedic.runtime.driver import Driver, Slot, Stalled, Stream, await_stage
+from jedic.runtime.driver import Driver
 from jedic.runtime.loading import Loaded
-from jedic.runtime.workers import Shutdown
+from jedic.runtime.stepping import TIMEOUT, closing, run_stage
 
 # Relative L2 errors. Rounding stays well below them; a wrong layout or scale gives about 1.
 # An INT8 run rounds some values the other way than the stored one did, and each is a whole step.
@@ -25,9 +25,6 @@ TOLERANCES = {"fp32": 1e-3, "fp16": 5e-2, "int8": 0.25}
 # noise, and two runs that round independently differ by 1.4 times as much.
 _HEADROOM = {"fp32": 0, "fp16": 4, "int8": 2}
 _MOST = 0.5
-
-_TIMEOUT = 300.0
-_CLOSING_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -70,11 +67,8 @@ def verify(
         if expected is None:
             return Verdict(len(manifest.files))
         loaded = Loaded(bundle, plugins=plugins, backend=backend)
-    shutdown = Shutdown(loaded.close)
-    try:
-        checks, skipped = _run(manifest, loaded.driver, expected, loaded.is_reference)
-    finally:
-        shutdown.request(_CLOSING_SECONDS)
+    with closing(loaded) as driver:
+        checks, skipped = _run(manifest, driver, expected, loaded.is_reference)
     return Verdict(len(manifest.files), checks, loaded.is_reference, skipped)
 
 
@@ -89,7 +83,7 @@ def _run(
     manifest: Manifest, driver: Driver, expected: Mapping[str, Array], is_reference: bool
 ) -> tuple[list[StageCheck], list[str]]:
     # Two, to show that each gets its own addresses.
-    slots = [driver.new_slot(_TIMEOUT) for _ in range(2)]
+    slots = [driver.new_slot(TIMEOUT) for _ in range(2)]
     worst: dict[tuple[int, str], StageCheck] = {}
     skipped: dict[str, None] = {}
     picked = manifest.self_test.selections if manifest.self_test else []
@@ -99,7 +93,7 @@ def _run(
         tolerance = 0.0
         for index, (stage, streams) in enumerate(zip(manifest.stages, driver.streams)):
             stream = streams[turn % len(streams)]
-            run_stage(stream, slot, _TIMEOUT)
+            run_stage(stream, slot, TIMEOUT)
             tolerance = max(tolerance, _tolerance(manifest, index, stream.device, is_reference))
             errors = {}
             for spec in stage.outputs:
@@ -113,18 +107,6 @@ def _run(
             key = (index, stream.device)
             worst[key] = max(worst.get(key, check), check, key=lambda c: c.error / c.tolerance)
     return [worst[key] for key in sorted(worst)], list(skipped)
-
-
-def run_stage(stream: Stream, slot: Slot, timeout: float) -> None:
-    """One stage runs at a time, so even a fault that CUDA reports late has an owner."""
-    fence = stream.launch(slot)
-    try:
-        await_stage(fence, stream.stage, timeout)
-    except Stalled:
-        raise
-    except JedicError as error:
-        hint = "Check it with: jedic doctor"
-        raise JedicError(f"{stream.name} failed: {error.message}", hint) from None
 
 
 def _tolerance(manifest: Manifest, index: int, device: str, is_reference: bool) -> float:

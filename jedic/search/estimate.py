@@ -9,7 +9,7 @@ from typing import Collection, Iterator, NamedTuple, Sequence
 import numpy as np
 
 from jedic.arrays import Array
-from jedic.bundle.manifest import Manifest, Stage
+from jedic.bundle.manifest import Manifest
 from jedic.bundle.report import LayerReport
 from jedic.ir import Graph
 from jedic.ir.nodes import elements, layer_of
@@ -97,11 +97,15 @@ def record_estimates(
     if model.target.dla is not None and model.target.dla.slow_fp16:
         report.warnings += _slow_fp16(estimate, [stage.assignment for stage in stages])
     report.estimated_gpu_only_fps = None
-    _record_layers(report.layers, estimate, manifest.stages)
+    record_layers(report.layers, estimate, [stage.assignment for stage in stages])
 
 
-def _record_layers(
-    layers: Sequence[LayerReport], estimate: Estimate, stages: Sequence[Stage]
+def blank_layers(network: Graph) -> list[LayerReport]:
+    return [LayerReport(index=layer.index, name=layer.name) for layer in network.layers]
+
+
+def record_layers(
+    layers: Sequence[LayerReport], estimate: Estimate, stages: Sequence[Assignment]
 ) -> None:
     """A layer goes by its slowest node. One without any goes by the layer before it."""
     parts = defaultdict(list)

@@ -11,6 +11,7 @@ from jedic.apps.workers import MOST_PRE_WORKERS
 from jedic.board.cpu import available_cores
 from jedic.bundle.manifest import Manifest
 from jedic.targets import Target
+from jedic.wording import about
 
 USUAL_FRAME = 1920, 1080
 
@@ -78,7 +79,7 @@ def record_host(app: Application, manifest: Manifest, target: Target) -> None:
     report.estimated_host_fps, report.estimated_end_to_end_fps = host_fps, min(fps, host_fps)
     if on_cpu or not app.takes_images:
         return
-    advice = [f"The host is the limit, at about {host_fps:.0f} images/s."] * (host_fps < fps)
+    advice = [f"The host is the limit, at about {about(host_fps)} images/s."] * (host_fps < fps)
     if app.task.embedding is None and app.task.is_built_in:
         embedded = host_cost(app, manifest, target, embedded=True).fps()
         report.estimated_embedded_fps = min(fps, embedded)

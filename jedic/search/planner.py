@@ -117,6 +117,7 @@ class Planner:
         else:
             rivals = map(self._as_known, self._search(losses).ranked(self.space.orders, SHOWN))
             others = [x for x in rivals if x.mapping.split.devices != chosen.mapping.split.devices]
+            others = [x for x in others if alone is None or _gain(x, alone) >= 1]
             rows = [chosen, *others][:SHOWN]
             is_new = alone and all(x.mapping.split != alone.mapping.split for x in rows)
             shown = [(x, "") for x in (*rows, alone if is_new else None)]

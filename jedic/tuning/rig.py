@@ -24,8 +24,8 @@ from jedic.compiler.driver import compile_with
 from jedic.compiler.opening import logging_only_errors
 from jedic.errors import InputError
 from jedic.files import StrPath, link_or_copy
-from jedic.ir import Graph
 from jedic.mapping import kind_of
+from jedic.models import Model
 from jedic.options import Options
 from jedic.progress import no_progress
 from jedic.runtime.loading import usable_loader
@@ -45,7 +45,7 @@ class Machine:
 
     def __init__(
         self,
-        model: StrPath | Graph,
+        model: Model,
         options: Options,
         inputs: Sequence[StrPath],
         folder: Path,

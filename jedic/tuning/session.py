@@ -33,9 +33,8 @@ from jedic.compiler.opening import choose_batch, open_compilation, reusable
 from jedic.compiler.recipe_files import read_options
 from jedic.errors import InputError, choose
 from jedic.files import StrPath, cannot_write, locked, sha256, walk_files
-from jedic.ir import Graph
 from jedic.mapping import Mapping, default_buffers
-from jedic.models import model_name
+from jedic.models import Model, model_name
 from jedic.options import AUTO, OF_STAGES, Options
 from jedic.passes.int8.cache import is_cache
 from jedic.passes.int8.fp16_fallback import OverBudget
@@ -66,7 +65,7 @@ class Tuned(NamedTuple):
 
 
 def tune(
-    model: StrPath | Graph,
+    model: Model,
     inputs: Sequence[StrPath] = (),
     *,
     budget: float = 10.0,

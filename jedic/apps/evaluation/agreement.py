@@ -10,12 +10,11 @@ import numpy as np
 from jedic.apps.evaluation.objects import Objects
 from jedic.apps.evaluation.scorecard import Marks, Pixels, Share
 from jedic.apps.results import DepthMap, Detections, Features, Mask, Ranking
-from jedic.apps.results.detections import SEEN
+from jedic.apps.results.detections import CONFIDENT, SEEN
 from jedic.arrays import Array
 
 Truth = Callable[[Any], Marks]
 
-_CONFIDENT = 0.25  # a detection that a user would see by default
 _MOST_TRUE, _MOST_FOUND = 100, 300  # detections in an image, best first
 _PLANE_SIDE = 160  # samples: enough to judge a plane by, and few enough to keep
 
@@ -39,7 +38,7 @@ def as_truth(result: Any) -> Truth | None:
 
 
 def _confident(found: Detections) -> Objects:
-    sure = _solid(found[: min(np.count_nonzero(found.scores >= _CONFIDENT), _MOST_TRUE)])
+    sure = _solid(found[: min(np.count_nonzero(found.scores >= CONFIDENT), _MOST_TRUE)])
     return Objects(
         sure.boxes.astype(float),
         sure.classes,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import zipfile
 import zlib
 from pathlib import Path
-from typing import Iterator, Sequence
+from typing import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -19,7 +19,13 @@ def read_tensors(
     path: Path, inputs: Sequence[TensorSpec], batch: int = 1
 ) -> Iterator[dict[str, Array]]:
     """Yield the frames of a file, each a batch of one. Frames lie along the first axis."""
-    arrays = _load(path)
+    yield from split_frames(path, _load(path), inputs, batch)
+
+
+def split_frames(
+    path: Path | str, arrays: Mapping[str, Array], inputs: Sequence[TensorSpec], batch: int
+) -> Iterator[dict[str, Array]]:
+    """Do so for arrays in memory, which errors name as `path`."""
     if len(arrays) == len(inputs) == 1:  # whatever it is called
         arrays = {inputs[0].name: next(iter(arrays.values()))}
     if missing := [tensor.name for tensor in inputs if tensor.name not in arrays]:
@@ -54,7 +60,7 @@ def _load(path: Path) -> dict[str, Array]:
         ) from None
 
 
-def _stack(path: Path, array: Array, tensor: TensorSpec, batch: int) -> Array:
+def _stack(path: Path | str, array: Array, tensor: TensorSpec, batch: int) -> Array:
     """Return `array` as frames x the shape of one frame."""
     whole, axis = tensor.static_shape or (), tensor.axis_of(batch)
     if batch > 1 and axis is None:

@@ -13,6 +13,7 @@ from jedic.apps.results.painting import WHITE, caption, colour_of, label, text_s
 from jedic.apps.results.result import Result, by_class, rounded, scored_names
 from jedic.arrays import Array
 
+CONFIDENT = 0.25  # the score of a detection that a user sees by default
 SEEN = 0.5  # the score from which a keypoint counts as visible
 
 _FAINTEST = 0.1  # AP wants hundreds of boxes below this score, which would hide the picture

@@ -19,7 +19,7 @@ from jedic.runtime.cuda.arrays import Heap, pinned_array
 from jedic.runtime.cuda.driver import CudaDriver
 from jedic.runtime.loadables import LIMIT
 from jedic.runtime.programs import StreamProgram
-from jedic.runtime.selftest import run_stage
+from jedic.runtime.stepping import run_stage
 
 _ALIGNMENT = 256
 _ODD_SIZES = (1, 100, 1000, 5000, 70_000)

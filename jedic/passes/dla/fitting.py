@@ -9,6 +9,7 @@ import onnx_graphsurgeon as gs
 from jedic.bundle.report import Move, Rewrite
 from jedic.errors import InputError, listed
 from jedic.ir import Graph
+from jedic.ir.graph import require_graph
 from jedic.ir.nodes import DEVICE, PRECISION, STAGE, layer_of
 from jedic.ir.work import macs
 from jedic.mapping import Assignment
@@ -39,6 +40,7 @@ def fit_to_dla(graph: Graph, target: str = "orin", *, exact: bool = False) -> li
     if (dla := find_target(target).dla) is None:
         boards = [name for name, board in TARGETS.items() if board.dla]
         raise InputError(f"target {target} has no DLA.", f"Choose from: {listed(boards)}.")
+    require_graph(graph)
     graph.refresh()
     simplify(graph)
     tag_stages(whole := graph.copy(), ())

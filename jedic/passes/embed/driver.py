@@ -16,6 +16,7 @@ from jedic.apps.tasks.storing import read_task, with_task
 from jedic.errors import InputError
 from jedic.files import StrPath
 from jedic.ir import Graph
+from jedic.ir.graph import require_graph
 from jedic.ir.names import all_tensors
 from jedic.ir.nodes import LAYER, PRECISION, STAGE, is_float, is_op, reads
 from jedic.mapping import Assignment, Precision
@@ -61,6 +62,7 @@ def embed(
         "names": names,
     }
     options = Options(frame_size=frame_size, top_k=top_k, **of_task)
+    require_graph(graph)
     graph.refresh()
     model = outline(graph, None, request_in(options))
     check_embeddable(model, options)

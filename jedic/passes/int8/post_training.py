@@ -14,6 +14,7 @@ from jedic.apps.tasks.sources import Preprocess
 from jedic.bundle.report import Report
 from jedic.errors import InputError, choose, listed
 from jedic.ir import Graph
+from jedic.ir.graph import require_graph
 from jedic.ir.nodes import PRECISION, layer_of
 from jedic.options import Options
 from jedic.passes.fp16.casts import widen_to_float32
@@ -115,6 +116,7 @@ def quantize(
 
     Further keywords are `compile`'s for INT8. Return what was measured, and kept in FP16.
     """
+    require_graph(graph)
     device = choose("device", device, ("gpu", "dla"))
     if others := options.keys() - _KEYWORDS:
         raise TypeError(f"unexpected keyword argument {listed(sorted(others))}")

@@ -8,6 +8,7 @@ from typing import Collection, List, Mapping, Optional, Sequence
 from msgspec.structs import replace
 
 from jedic.apps.tasks.storing import with_task
+from jedic.arrays import Array
 from jedic.bundle.report import Accuracy, PrecisionFallback, Report
 from jedic.errors import listed
 from jedic.ir import Graph
@@ -42,7 +43,7 @@ from jedic.passes.int8.scheme import (
     is_weighted,
     output_heads,
 )
-from jedic.passes.int8.sensitivity import Sensitivity, measure_sensitivity
+from jedic.passes.int8.sensitivity import Sensitivity, Trials, measure_sensitivity
 from jedic.progress import Step
 from jedic.wording import counted
 
@@ -93,7 +94,14 @@ class Quantizer:
             calibrated = self._calibrate(calibrator, self.graph.copy(), self._device_of)
             graph, noise = self._with_scheme(calibrated), calibrated.noise
             unseen = self.data.validation or self.data.samples[1::2] or frames
-            return measure_sensitivity(graph, self._device_of, noise, self._reader, unseen)
+            reader = self._reader
+
+            def batches(count: int) -> list[dict[str, Array]]:
+                return [x for x, _ in reader.batches(spread(unseen, count * reader.batch))]
+
+            report = reader.progress.begin(Step.SENSITIVITY)
+            trials = Trials(reader.app, batches, reader.libraries, report)
+            return measure_sensitivity(graph, self._device_of, noise, trials)
 
         return self._reader.cache.remember(["sensitivity", self._key], List[Sensitivity], analyse)
 

@@ -22,14 +22,12 @@ from jedic.apps.evaluation.scoring import open_scorer
 from jedic.apps.images import UnreadableImage
 from jedic.apps.io.listing import TENSORS, VIDEOS, list_files, suffix
 from jedic.apps.io.tensors import read_tensors
-from jedic.apps.tasks.sources import UNTOLD
-from jedic.apps.tasks.task import unknown_preprocessing
 from jedic.arrays import Array
 from jedic.errors import InputError, listed
 from jedic.files import sha256
 from jedic.options import Options
 from jedic.passes.int8.augmentation import AUGMENTATIONS, augment
-from jedic.passes.outline import Outline
+from jedic.passes.outline import Outline, require_pictures
 from jedic.progress import Overall, Step
 from jedic.runtime.batches import rows
 from jedic.runtime.plugins import onnxruntime_plugins
@@ -172,7 +170,7 @@ class SampleReader:
                         "Save some of its frames, as in: ffmpeg -i VIDEO -r 1 frames/%d.jpg",
                     )
                 elif not (self.scorer and self.scorer.is_label(path)):
-                    self._require_images(option)
+                    require_pictures(self.app, option)
                     yield path, True
 
     def _save_arrays(self, option: str, item: Any) -> Iterator[tuple[Path, bool]]:
@@ -182,7 +180,7 @@ class SampleReader:
             item, first = np.asarray(item), self._inputs[0]
             pixels = item.dtype == np.uint8 and item.ndim >= 3 and item.shape[-1] == 3
             if pixels and first.dtype != "uint8":
-                self._require_images(option)
+                require_pictures(self.app, option)
                 yield from ((self._save([x]), True) for x in item.reshape(-1, *item.shape[-3:]))
                 return
             item = {first.name: item}
@@ -211,17 +209,6 @@ class SampleReader:
         self._scratch.mkdir(parents=True, exist_ok=True)
         np.savez(path, *arrays)
         return path
-
-    def _require_images(self, option: str) -> None:
-        if self.app.takes_images:
-            self.app.task.require_settled()
-        elif self.app.model.layout is None or len(self._inputs) > 1:
-            raise InputError(
-                f"{option} holds images, but this model's input is not one image.",
-                "Give it .npy or .npz files of ready inputs.",
-            )
-        else:
-            raise unknown_preprocessing(UNTOLD)
 
 
 def _content(path: Path) -> str:

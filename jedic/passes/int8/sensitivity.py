@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Callable, Collection, FrozenSet, Mapping, NamedTuple, Sequence
+from typing import Callable, Collection, FrozenSet, Iterable, Mapping, NamedTuple, Sequence
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -17,13 +17,11 @@ from jedic.ir.observing import chained
 from jedic.ir.work import effort
 from jedic.passes.int8.importance import head_results
 from jedic.passes.int8.qdq import round_trip
-from jedic.passes.int8.samples import Sample, SampleReader, spread
 from jedic.passes.int8.scheme import RANGES, DeviceOf, int8_device, quantized_reads
-from jedic.progress import Step
 
 _BATCHES = 1, 4  # the fewest and the most
-_TRIALS = 20, 64  # likewise
-_EFFORT = 5e10  # between those, as many as this pays for
+MOST_TRIALS = 64
+_EFFORT = 5e10  # between the fewest and the most, as many as this pays for
 _PIECES = 12
 
 _INPUTS = -1  # stands for the layer that writes them
@@ -37,12 +35,21 @@ class Sensitivity(NamedTuple):
     layers: FrozenSet[int]  # that must all leave INT8 for it to stop
 
 
+class Trials(NamedTuple):
+    """What sensitivity is measured with."""
+
+    app: Application
+    batches: Callable[[int], Iterable[Mapping[str, Array]]]  # gives about so many, as inputs
+    libraries: Sequence[str]
+    report: Callable[[int, int], None]  # trials done, and in all
+    fewest: int = 20
+
+
 def measure_sensitivity(
     graph: Graph,
     device_of: DeviceOf,
     expected: Mapping[str, float],
-    reader: SampleReader,
-    frames: Sequence[Sample],
+    bench: Trials,
 ) -> list[Sensitivity]:
     """Measure a graph that holds a scheme. Weights stay in float, as rounding them costs far less.
 
@@ -61,27 +68,23 @@ def measure_sensitivity(
             )
     if not (sources := sorted(rounded)):
         return []
-    report, affordable = (
-        reader.progress.begin(Step.SENSITIVITY),
-        _EFFORT / max(effort(graph.nodes), 1),
-    )
+    affordable = _EFFORT / max(effort(graph.nodes), 1)
     count = int(np.clip(affordable // len(sources), *_BATCHES))
     parts = [tuple(x.tolist()) for x in np.array_split(sources, min(_PIECES, len(sources)))]
-    trial = _trials(
-        graph, [part[-1] for part in parts[:-1]], reader, spread(frames, count * reader.batch)
-    )
+    trial = _trials(graph, [part[-1] for part in parts[:-1]], bench, count)
 
     def noise_of(piece: int, run: Collection[int]) -> float:
         return trial(piece, {name: x for source in run for name, x in rounded[source].items()})
 
     runs = {(piece, run): noise_of(piece, run) for piece, run in enumerate(parts)}
-    most = min(int(np.clip(2 * affordable / count, *_TRIALS)), 2 * len(sources) - len(parts))
+    most = int(np.clip(2 * affordable / count, bench.fewest, MOST_TRIALS))
+    most = min(most, 2 * len(sources) - len(parts))
     for done in range(len(parts), most - 1, 2):
         piece, run = max((key for key in runs if len(key[1]) > 1), key=runs.__getitem__)
         del runs[piece, run]
         halves = run[: len(run) // 2], run[len(run) // 2 :]
         runs.update({(piece, half): noise_of(piece, half) for half in halves})
-        report(done, most)
+        bench.report(done, most)
 
     found = []
     for (_, run), noise in sorted(runs.items()):
@@ -94,7 +97,7 @@ def measure_sensitivity(
 
 
 def _trials(
-    graph: Graph, cuts: Sequence[int], reader: SampleReader, frames: Sequence[Sample]
+    graph: Graph, cuts: Sequence[int], bench: Trials, batches: int
 ) -> Callable[[int, Mapping[str, float]], float]:
     """Return a function that rounds tensors of one piece, and runs only from that piece on."""
     heads = [tensor.name for tensor in comparable_heads(graph)]
@@ -104,7 +107,7 @@ def _trials(
     pieces = chained(parts, heads)
 
     def session_of(part: Graph) -> Callable[[Mapping[str, Array]], dict[str, Array]]:
-        edges, plugins = (part.inputs, part.outputs, part.opsets), reader.libraries
+        edges, plugins = (part.inputs, part.outputs, part.opsets), bench.libraries
         if not part.outputs:
             return lambda values: {}
         return open_session(part.nodes, *edges, simulate=True, plugins=plugins).run
@@ -118,7 +121,7 @@ def _trials(
         return values
 
     plain = [session_of(graph.subgraph(*piece[:3])) for piece in pieces]
-    exact = [run(inputs, plain) for inputs, _ in reader.batches(frames)]
+    exact = [run(inputs, plain) for inputs in bench.batches(batches)]
 
     def trial(piece: int, ranges: Mapping[str, float]) -> float:
         part = graph.subgraph(*pieces[piece][:3])
@@ -129,7 +132,7 @@ def _trials(
         sessions = [session_of(part), *plain[piece + 1 :]]
         found = [run(values, sessions) for values in exact]
         pairs = (
-            [np.stack([what_decides(x[name], reader.app) for x in side]) for side in (found, exact)]
+            [np.stack([what_decides(x[name], bench.app) for x in side]) for side in (found, exact)]
             for name in heads
         )
         return float(np.mean([_noise_share(*pair) for pair in pairs]))

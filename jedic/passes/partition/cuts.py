@@ -63,7 +63,7 @@ def tag_stages(graph: Graph, cuts: Sequence[Cut]) -> list[str]:
             cut = cuts[min(stage, len(cuts) - 1)]
             raise InputError(
                 f"cannot split at {cut}: that leaves stage {stage} with nothing to compute.",
-                "A cut names the end of its stage. List the layers with: jedic inspect MODEL",
+                "A cut names the end of its stage. List the layers with: jedic inspect MODEL --all",
             )
     layers = graph.layers
     words = []
@@ -83,7 +83,7 @@ def _end_of(graph: Graph, cut: Cut, places: dict[str, tuple[int, int]]) -> tuple
             raise InputError(
                 f"cannot split at {cut}: {graph.name} has layers 0 to {count - 1}.",
                 "JEDI configs count activations as layers, so their cut points run higher.",
-                "List this model's layers with: jedic inspect MODEL",
+                "List this model's layers with: jedic inspect MODEL --all",
             )
         return cut.layer, len(places)
     tensor = graph.tensor(cut.tensor)
@@ -92,6 +92,6 @@ def _end_of(graph: Graph, cut: Cut, places: dict[str, tuple[int, int]]) -> tuple
         what = "a constant" if source or isinstance(tensor, gs.Constant) else "an input"
         raise InputError(
             f"cannot split at {cut}: it is {what}, so no stage can end there.",
-            "Name a tensor that a layer computes. List them with: jedic inspect MODEL",
+            "Name a tensor that a layer computes. List them with: jedic inspect MODEL --all",
         )
     return places[source.name]

@@ -9,7 +9,7 @@ import onnx_graphsurgeon as gs
 
 from jedic.errors import InputError
 from jedic.ir import Graph
-from jedic.ir.cloning import Cloner
+from jedic.ir.graph import require_graph
 from jedic.ir.nodes import (
     PRECISION,
     STAGE,
@@ -49,9 +49,10 @@ class StageGraph(NamedTuple):
 
 def split(graph: Graph, spec: str, target: str = "orin") -> list[StageGraph]:
     """Cut a copy of a graph into the stages that a --split text, like "dla:gpu@layer120", names."""
-    if spec.strip().lower() == "auto":
+    require_graph(graph)
+    if str(spec).strip().lower() == "auto":
         raise InputError("only a compilation can choose the cuts.", "Use jedic.compile for that.")
-    mapping = Recipe(split=parse_split(spec)).mapping(find_target(target))
+    mapping = Recipe(split=parse_split(str(spec))).mapping(find_target(target))
     graph = graph.copy()
     graph.refresh()
     graph.prune()
@@ -90,22 +91,6 @@ def split_stages(graph: Graph, assignments: Sequence[Assignment]) -> list[StageG
             node.attrs.pop(STAGE, None)
         stages.append(StageGraph(stage, assignments[index]))
     return stages
-
-
-def merge_stages(stages: Sequence[Graph]) -> Graph:
-    """Undo `split_stages`, well enough to look at the layers: shared constants come twice."""
-    whole, cloner = stages[0].subgraph([], [], []), Cloner()
-    known: dict[str, gs.Tensor] = {}
-    for index, stage in enumerate(stages):
-        for tensor in stage.inputs:
-            if tensor.name not in known:
-                known[tensor.name] = whole.add_input(tensor.name, tensor.shape, tensor.dtype)
-            cloner.substitute(tensor, known[tensor.name])
-        for node in map(cloner.node, stage.nodes):
-            node.attrs[STAGE] = index
-            whole.gs.nodes.append(node)
-        known.update({tensor.name: cloner.tensor(tensor) for tensor in stage.outputs})
-    return whole
 
 
 def _make_crossings_unsigned(graph: Graph) -> None:

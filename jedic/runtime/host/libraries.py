@@ -14,6 +14,8 @@ from jedic.board.cpu import offline_cores
 from jedic.board.jetson import find_board
 from jedic.errors import Unavailable, first_line
 
+FATAL_ONLY = 4  # a severity of ONNX Runtime's log. Its errors reach the user as exceptions.
+
 # 1.19 to 1.23 abort on Arm while cores are off (microsoft/onnxruntime issues 24092 and 25103).
 # This is the first release that was seen not to.
 _SURVIVES_OFFLINE_CORES = (1, 32)
@@ -46,6 +48,7 @@ def check_onnxruntime() -> None:
 
 def import_onnxruntime() -> Any:
     check_onnxruntime()
+    is_ours = "onnxruntime" not in sys.modules  # or its log is the caller's to set
     try:
         import onnxruntime
     except ImportError as error:
@@ -53,6 +56,8 @@ def import_onnxruntime() -> Any:
             f"ONNX Runtime cannot be imported: {first_line(error)}.",
             "Install it with: pip install onnxruntime",
         ) from None
+    if is_ours:  # some warnings bypass a session's own log, and speak of graphs that jedic made
+        onnxruntime.set_default_logger_severity(FATAL_ONLY)
     if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":
         onnxruntime.disable_telemetry_events()  # the caller may have imported it before jedic
     return onnxruntime

@@ -11,10 +11,9 @@ import numpy as np
 from jedic.arrays import Array
 from jedic.errors import JedicError, first_line
 from jedic.files import utf8_path
-from jedic.runtime.host.libraries import import_onnxruntime
+from jedic.runtime.host.libraries import FATAL_ONLY, import_onnxruntime
 
 _PROVIDERS = ["CPUExecutionProvider"]
-_FATAL_ONLY = 4  # its errors reach the user as exceptions
 # In 1.19, JetPack 5's release, it changes the mean of a Pad and an AveragePool.
 _FAULTY_OPTIMIZERS = ["Pad_Fusion"]
 
@@ -43,7 +42,7 @@ class Session:
     ) -> None:
         onnxruntime = import_onnxruntime()
         options = onnxruntime.SessionOptions()
-        options.log_severity_level = _FATAL_ONLY
+        options.log_severity_level = FATAL_ONLY
         options.intra_op_num_threads = threads
         # Idle threads that spin take cores from the other stages and from pre-processing.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")

@@ -1,0 +1,1 @@
+"""`jedic compare`: how far two models or bundles agree, and the layer where they part."""

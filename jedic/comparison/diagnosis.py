@@ -1,0 +1,189 @@
+"""Say at which layer two sides part, why, and which flags would mend it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Iterator, Mapping, Sequence
+
+import numpy as np
+import onnx_graphsurgeon as gs
+
+from jedic.arrays import Array
+from jedic.comparison.layers import Pair, leading_to, own_errors
+from jedic.comparison.measuring import Measurements
+from jedic.comparison.sides import Side
+from jedic.ir.nodes import STAGE, layer_of, producer
+from jedic.ir.observing import Observer
+from jedic.passes.int8.scheme import RANGES, int8_rules, is_weighted, rounded_tensors
+from jedic.passes.int8.sensitivity import MOST_TRIALS, Sensitivity, Trials, measure_sensitivity
+from jedic.progress import Progress
+from jedic.runtime.selftest import TOLERANCES
+from jedic.search.losses import by_layer
+from jedic.wording import layer_ranges, number_ranges
+
+# A layer's own SNR, in dB, stays above these unless it computes something else. docs/compare.md
+# has the lowest that each cause was seen to give.
+IN_FLOAT, _IN_HALF, _APPROXIMATED, _ON_INT8_WEIGHTS = 80, 40, 25, 10
+
+_FAR_OFF = 6  # dB, by which a plan must fall below its simulation to be blamed
+_MOST_NAMED, _ENOUGH_NOISE = 5, 0.5  # roundings, and their share of the noise
+_CLIPPED = 0.005  # of a tensor's values
+
+
+@dataclass
+class Parting:
+    layer: int | None  # None if they do not part, or not at a layer
+    cause: str
+    flags: str | None = None  # of `compile`
+    layers: list[int] = field(default_factory=list)  # all that are to blame
+    sensitivity: Mapping[int, float] = field(default_factory=dict)
+
+
+def diagnose(found: Measurements, libraries: Sequence[str], progress: Progress) -> Parting:
+    """Look for the gravest cause first: a fault would make nonsense of the search for noise."""
+    side, other = found.suspect, found.other
+    if on_device := _on_a_device(found):
+        return on_device
+    if not found.pairs:
+        return Parting(None, "They have no layer in common, so only their results are compared.")
+    suspects = [pair for pair in found.pairs if found.layers[pair.layer.index].snr_db < IN_FLOAT]
+    if not suspects:
+        return Parting(None, _without_parting(found))
+    settings = side.app.task.preprocessing, other.app.task.preprocessing
+    if settings[0] != settings[1] and suspects[0] is found.pairs[0]:
+        cause = "They prepare pictures in different ways: {}, against {}.".format(*settings)
+        return Parting(suspects[0].layer.index, cause, "--preprocess")
+
+    own, least = {}, _least_snr(side, other, found.pairs)
+    content = found.worst[0].frame.content
+    for pair, snr_db in own_errors(side, other, found.pairs, suspects, content, libraries):
+        own[pair.layer.index] = snr_db
+        progress("Testing each layer by itself", len(own), len(suspects))
+    if faulty := [index for index, snr_db in own.items() if snr_db < least[index]]:
+        more = f" So do {layer_ranges(faulty[1:], 6)}." if faulty[2:] else ""
+        more = f" So does layer {faulty[1]}." if len(faulty) == 2 else more
+        cause = (
+            f"Given the same input, it computes something else (SNR {own[faulty[0]]:.0f} dB): its "
+            f"weights or operators differ, which no flag mends.{more}"
+        )
+        return Parting(faulty[0], cause, None, faulty)
+    if side.unrounded.metadata.get(RANGES) and (int8 := _by_rounding(found, libraries, progress)):
+        return int8
+    return _by_design(found, suspects[0].layer.index, own)
+
+
+def _without_parting(found: Measurements) -> str:
+    if any(noise.snr_db < IN_FLOAT for noise in found.outputs.values()):
+        return "The layers that they have in common agree, so they part in one that only one has."
+    return "They do not part: each layer that both have agrees to within float rounding."
+
+
+def _least_snr(side: Side, other: Side, pairs: Sequence[Pair]) -> dict[int, float]:
+    """Return, by layer, the SNR of its own that the way in which it was compiled can explain."""
+    least = {pair.layer.index: float(IN_FLOAT) for pair in pairs}
+    for each, names in ((side, [x.own for x in pairs]), (other, [x.other for x in pairs])):
+        approximated, paired = _approximated(each), set(names)
+        for index, name in zip(list(least), names):
+            for node in leading_to(each.tensors[name], paired)[0]:
+                least[index] = min(least[index], _explained(each, node, approximated))
+    return least
+
+
+def _explained(side: Side, node: gs.Node, approximated: Mapping[int, str]) -> float:
+    # Reconstruction changes the weights of an INT8 stage's FP16 layers too.
+    is_int8 = side.bundle and is_weighted(node) and _rules(side, node)
+    if is_int8 or "Quant" in node.op or node.op.startswith("QLinear"):
+        return _ON_INT8_WEIGHTS
+    reads_bytes = side.app.task.embedding and any(t.dtype == np.uint8 for t in node.inputs)
+    if reads_bytes or layer_of(node) in approximated:
+        return _APPROXIMATED
+    return _IN_HALF if node.outputs[0].dtype == np.float16 else IN_FLOAT
+
+
+def _approximated(side: Side) -> dict[int, str]:
+    rewrites = (each for each in side.manifest.report.rewrites if each.max_error is not None)
+    return {layer: each.name for each in rewrites for layer in each.layers}
+
+
+def _rules(side: Side, node: gs.Node) -> str | None:
+    stage = side.manifest.stages[node.attrs[STAGE]]
+    return None if layer_of(node) is None else int8_rules(stage.assignment)
+
+
+def _by_design(found: Measurements, first: int, own: Mapping[int, float]) -> Parting:
+    """Explain a difference that is neither a fault nor a bundle's INT8."""
+    sides = found.suspect, found.other
+    if any(side.rounded for side in sides):
+        return Parting(first, "The model holds quantizers of its own, which round from there on.")
+    approximated = {**_approximated(sides[0]), **_approximated(sides[1])}
+    if layers := [index for index in own if index in approximated and own[index] < IN_FLOAT]:
+        cause = f"It is approximated for the DLA: {approximated[layers[0]]}."
+        return Parting(layers[0], cause, "--exact", layers)
+    if sum(side.app.task.embedding is not None for side in sides) == 1:
+        return Parting(first, "--embed rounds the resized picture to bytes.", "--no-embed", [first])
+    return Parting(first, "No layer computes anything else, but small roundings add up from there.")
+
+
+def _by_rounding(
+    found: Measurements, libraries: Sequence[str], progress: Progress
+) -> Parting | None:
+    """Measure sensitivity as `compile` does, but on the frames that differ most."""
+    side, contents = found.suspect, [each.frame.content for each in found.worst]
+    inputs = [batch.inputs for batch in side.batches(contents)]
+
+    def report(done: int, total: int) -> None:
+        progress("Measuring sensitivity", done, total)
+
+    trials = Trials(side.app, lambda count: inputs[: max(count, 2)], libraries, report, MOST_TRIALS)
+    measured = measure_sensitivity(side.unrounded, lambda node: _rules(side, node), {}, trials)
+    if not (total := sum(each.noise for each in measured)):
+        return None
+    named: list[Sensitivity] = []
+    for each in sorted(measured, key=lambda each: -each.noise)[:_MOST_NAMED]:
+        if sum(x.noise for x in named) < _ENOUGH_NOISE * total:
+            named.append(each)
+    layers = sorted({layer for each in named for layer in each.layers})
+    share = sum(each.noise for each in measured if each.layers.issubset(layers)) / total
+    sensitivity = dict(enumerate(by_layer(measured, len(side.unrounded.layers)).tolist()))
+    cause = f"INT8 in {layer_ranges(layers)} causes {share:.0%} of the noise in the results."
+    flags = "--fp16-fallback " + ",".join(number_ranges({*layers, *side.int8.fp16_layers}))
+    if (clipped := max(_clipped_shares(side, named, inputs[0], libraries))) > _CLIPPED:
+        cause += f" Up to {clipped:.1%} of the values there lie beyond the calibrated range."
+        flags = f"--calibration with such pictures, or {flags}"
+    return Parting(layers[0], cause, flags, layers, sensitivity)
+
+
+def _clipped_shares(
+    side: Side, named: Sequence[Sensitivity], inputs: Mapping[str, Array], libraries: Sequence[str]
+) -> Iterator[float]:
+    graph, sources = side.unrounded, {each.source for each in named}
+    ranges = graph.metadata[RANGES]
+    watched = [
+        name
+        for name, tensor in rounded_tensors(graph, lambda node: _rules(side, node)).items()
+        if name in ranges and (layer_of(x) if (x := producer(tensor)) else -1) in sources
+    ]
+    yield 0.0
+    for name, values in Observer(graph, watched, libraries).run(inputs):
+        yield float(np.mean(np.abs(values) > 1.02 * ranges[name]))
+
+
+def _on_a_device(found: Measurements) -> Parting | None:
+    """Blame the first stage whose plan is further off than its precision and simulation explain."""
+    for (index, number, tensor), (real, simulated) in found.edges.items():
+        stages = found.sides[index].manifest.stages
+        allowed = max(TOLERANCES[stage.precision] for stage in stages[: number + 1])
+        if real.snr_db < min(-20 * math.log10(allowed), simulated.snr_db - _FAR_OFF):
+            stage = stages[number]
+            span, devices = "{}-{}".format(*stage.layers), "+".join(stage.devices)
+            wider = "fp16" if stage.precision == "int8" else "fp32"
+            cause = (
+                f"The plan of stage {number} on {devices} gives {tensor} an SNR of "
+                f"{real.snr_db:.0f} dB, where its simulation gives {simulated.snr_db:.0f} dB."
+            )
+            flags = f"--pin {span}=gpu" if "dla" in devices else f"--layer-precision {span}={wider}"
+            return Parting(
+                stage.layers[0], cause, flags, [*range(stage.layers[0], stage.layers[1] + 1)]
+            )
+    return None

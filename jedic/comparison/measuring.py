@@ -1,0 +1,164 @@
+"""Run both sides on the frames, and keep the sums and the few frames that a comparison needs."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
+
+import numpy as np
+from msgspec.structs import replace
+
+from jedic.apps.evaluation.agreement import as_truth
+from jedic.apps.evaluation.scorecard import Scorecard
+from jedic.apps.io.frame import Frame
+from jedic.apps.results import Features
+from jedic.arrays import Array
+from jedic.comparison.layers import SAME, Noise, Pair, Stream, Watch, are_alike, joined, pair_layers
+from jedic.comparison.sides import Batch, Side
+from jedic.runtime.batches import rows
+
+Plans = Callable[[Mapping[str, Array]], "dict[str, Array]"]  # a batch through a bundle's devices
+
+_WORST = 4  # frames
+
+
+class Difference(NamedTuple):
+    """One frame's results. Of two, the lesser differs more."""
+
+    agreement: float
+    snr_db: float  # of its worst output
+    number: int
+    frame: Frame
+    results: Sequence[Any]
+
+
+class Edge(NamedTuple):
+    """An output of a stage that runs on its devices here."""
+
+    side: int
+    stage: int
+    tensor: str
+
+
+class Measurements:
+    """The first side is the reference. Layers go by the numbers of the `suspect`."""
+
+    def __init__(
+        self, sides: Sequence[Side], plans: Sequence[Plans | None], libraries: Sequence[str]
+    ) -> None:
+        self.sides, self._plans = sides, plans
+        self._suspect = int(_altered(sides[1]) >= _altered(sides[0]))
+        self.suspect, self.other = sides[self._suspect], sides[1 - self._suspect]
+        self.pairs = pair_layers(self.suspect, self.other)
+        self.layers = {pair.layer.index: Noise() for pair in self.pairs}
+        self._output_pairs = _pair_outputs(*sides)
+        self.outputs = {name: Noise() for name in self._output_pairs}
+        self.largest_errors: dict[str, float] = defaultdict(float)
+        # By the plans, and by the simulation:
+        self.edges = {edge: (Noise(), Noise()) for edge in self._edges()}
+        self.results, self.cosines = Scorecard(), Scorecard()
+        self.worst: list[Difference] = []
+        self.frames = 0
+        self._watches = []
+        for index, side in enumerate(sides):
+            kept = [t.name for stage in side.manifest.stages for t in stage.outputs]
+            kept += [t.name for t in (*side.manifest.outputs, *side.outputs)]
+            kept += [edge.tensor for edge in self.edges]
+            self._watches.append(Watch(side, self._names(self.pairs, index), kept, libraries))
+
+    def add(self, frames: Sequence[Frame], batches: Sequence[Sequence[Batch]]) -> None:
+        """Measure frames, given each side's batches of them."""
+        simulated: list[list[dict[str, Array]]] = [[{} for _ in own] for own in batches]
+        runs = [*map(Watch.run, self._watches, batches, simulated)]
+        names = [self._names(self.pairs, index) for index in range(2)]
+        exact, found = map(Stream, runs, names)
+        for noise, first, second in zip(self.layers.values(), *names):
+            noise.add(found.take(second), exact.take(first))
+        for run in runs:
+            deque(run, 0)  # on to the outputs
+        real = [
+            [{**kept, **plans(batch.inputs)} for batch, kept in zip(own, tensors)]
+            if plans
+            else tensors
+            for plans, own, tensors in zip(self._plans, batches, simulated)
+        ]
+        for (index, _, name), noises in self.edges.items():
+            reference = self._tensor(1 - index, name, simulated, len(frames))
+            for noise, tensors in zip(noises, (real, simulated)):
+                noise.add(self._tensor(index, name, tensors, len(frames)), reference)
+        for row, frame in enumerate(frames):
+            self._judge(frame, *zip(*map(_read, self.sides, batches, real, [row] * 2)))
+
+    def _judge(
+        self, frame: Frame, outputs: Sequence[Mapping[str, Array]], results: Sequence[Any]
+    ) -> None:
+        exact = {name: outputs[0][name] for name in self._output_pairs}
+        found = {name: outputs[1][twin] for name, twin in self._output_pairs.items()}
+        snr_db = SAME
+        for name in exact:
+            # An output whose size depends on the data, and differs, has nothing right.
+            values = found[name] if found[name].shape == exact[name].shape else 0 * exact[name]
+            snr_db = min(snr_db, Noise().add(values, exact[name]).snr_db)
+            self.outputs[name].add(values, exact[name])
+            with np.errstate(invalid="ignore"):
+                error = np.abs(values.astype(float) - exact[name])
+            largest = float(error[np.isfinite(error)].max(initial=0))
+            self.largest_errors[name] = max(self.largest_errors[name], largest)
+        alone = Scorecard()
+        is_decoded = type(results[0]) is type(results[1]) and not isinstance(results[0], Features)
+        if is_decoded and (truth := as_truth(results[0])) is not None:
+            self.results.add(marks := truth(results[1]))
+            alone.add(marks)
+        if exact and (truth := as_truth(Features(exact))) is not None:
+            self.cosines.add(truth(Features(found)))
+        agreement = min(alone.scores().values(), default=1.0)
+        difference = Difference(agreement, snr_db, self.frames, frame, results)
+        self.worst = sorted([*self.worst, difference])[:_WORST]
+        self.frames += 1
+
+    def _names(self, pairs: Sequence[Pair], side: int) -> list[str]:
+        return [pair.own if side == self._suspect else pair.other for pair in pairs]
+
+    def _edges(self) -> list[Edge]:
+        return [
+            Edge(index, number, tensor.name)
+            for index, (side, other) in enumerate((self.sides, self.sides[::-1]))
+            if self._plans[index] is not None
+            for number, stage in enumerate(side.manifest.stages)
+            for tensor in stage.outputs
+            if are_alike(side, tensor.name, other, tensor.name)
+        ]
+
+    def _tensor(
+        self, side: int, name: str, tensors: Sequence[Sequence[Mapping[str, Array]]], frames: int
+    ) -> Array:
+        return joined(self.sides[side], name, [batch[name] for batch in tensors[side]], frames)
+
+
+def _altered(side: Side) -> tuple[bool, bool]:
+    """Rank a side by how likely it is to be the one that has moved."""
+    return bool(side.rounded), side.bundle is not None
+
+
+def _pair_outputs(first: Side, second: Side) -> dict[str, str]:
+    """Pair them by name, or else in order."""
+    names = [[tensor.name for tensor in side.outputs] for side in (first, second)]
+    shared = [name for name in names[0] if name in names[1]]
+    pairs = zip(shared, shared) if shared or len(names[0]) != len(names[1]) else zip(*names)
+    shapes = [
+        {t.name: [n for axis, n in enumerate(t.shape or ()) if axis != t.batch_axis] for t in own}
+        for own in (first.outputs, second.outputs)
+    ]
+    return {one: other for one, other in pairs if shapes[0][one] == shapes[1][other]}
+
+
+def _read(
+    side: Side, batches: Sequence[Batch], tensors: Sequence[Mapping[str, Array]], frame: int
+) -> tuple[Mapping[str, Array], Any]:
+    """Return a frame's part of the model's outputs, and its result."""
+    number, row = divmod(frame, side.manifest.batch)
+    whole, manifest = tensors[number], side.manifest
+    shown = rows(manifest, {t.name: whole[t.name] for t in manifest.outputs}, row, row + 1)
+    shown.peek = whole.__getitem__
+    own = rows(replace(manifest, outputs=side.outputs, stages=[]), whole, row, row + 1)
+    return own, side.app.postprocess(batches[number].contexts[row], shown)

@@ -1,0 +1,221 @@
+"""Open the two sides of a comparison so that they take the same inputs in the same way."""
+
+from __future__ import annotations
+
+import os
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple, Sequence
+
+import numpy as np
+import onnx_graphsurgeon as gs
+from msgspec.structs import replace
+
+from jedic.apps.tasks.registry import Request, open_application
+from jedic.apps.tasks.sources import named_file
+from jedic.apps.tasks.storing import task_of, with_task
+from jedic.arrays import Array
+from jedic.bundle.manifest import TASK, Manifest, TensorSpec
+from jedic.bundle.reader import Bundle, is_bundle
+from jedic.errors import InputError
+from jedic.ir import Graph
+from jedic.ir.nodes import is_op, writes
+from jedic.models import Model, is_darknet, load_model, model_name
+from jedic.models.bundles import join_stages
+from jedic.options import Options
+from jedic.passes.int8.cache import RangeTable, read_table
+from jedic.passes.int8.channels import channel_axis, channel_count
+from jedic.passes.int8.weights import along
+from jedic.passes.outline import outline, request_in, require_pictures
+from jedic.runtime.batches import pad_batch, rows
+
+
+class Batch(NamedTuple):
+    inputs: dict[str, Array]
+    contexts: list[Any]  # of each frame that it holds
+
+
+class Side:
+    """A model or a bundle, and its application.
+
+    `graph` is what a run on the CPU computes. `unrounded` is the same without a bundle's Q/DQ.
+    Both start after any resizing that --frame-size added, as pictures of other sizes do.
+    """
+
+    def __init__(self, name: str, source: Graph | Bundle, request: Request) -> None:
+        self.name, self.source = name, source
+        self.bundle = source if isinstance(source, Bundle) else None
+        self.int8 = RangeTable({})
+        if isinstance(source, Graph):
+            self.graph = self.unrounded = source
+            self.manifest, self.app = outline(source, None, request)
+            return
+        self.manifest = manifest = source.manifest
+        self.app = open_application(manifest, request, scoring=True)
+        self.graph = self.unrounded = _after_resizing(
+            join_stages(source, quantized=False), manifest
+        )
+        if manifest.calibration_cache is not None:
+            self.graph = _after_resizing(join_stages(source, quantized=True), manifest)
+            self.int8 = (
+                read_table(source.path / manifest.calibration_cache, self.graph) or self.int8
+            )
+
+    @cached_property
+    def tensors(self) -> dict[str, gs.Variable]:
+        """Those that the unrounded graph computes, by name."""
+        return {tensor.name: tensor for node in self.unrounded.nodes for tensor in writes(node)}
+
+    @cached_property
+    def rounded(self) -> dict[str, str]:
+        """By a tensor's name, that of its values as INT8 hands them to the next layer."""
+        quantizers = (
+            (node.inputs[0], node.outputs[0]) for node in self.graph.find("QuantizeLinear")
+        )
+        return {
+            tensor.name: reader.outputs[0].name
+            for tensor, whole in quantizers
+            for reader in whole.outputs
+            if is_op(reader, "DequantizeLinear")
+        }
+
+    @property
+    def outputs(self) -> list[TensorSpec]:
+        """The model's own. Those of --embed are ranked, so that rounding moves their rows."""
+        embedding = self.app.task.embedding
+        if embedding is None or not embedding.has_tail:
+            return self.manifest.outputs
+        return [tensor for tensor in embedding.outputs if tensor.name in self.tensors]
+
+    def gains(self, name: str) -> Array | None:
+        """Return what equalization has multiplied a tensor's channels by, if by anything."""
+        factors, tensor = self.int8.factors.get(name), self.tensors.get(name)
+        if factors is None or tensor is None or len(factors) != channel_count(tensor):
+            return None
+        return along(factors, channel_axis(tensor), len(tensor.shape)).astype(np.float32)
+
+    def unscaled(self, name: str, values: Array) -> Array:
+        return values if (gains := self.gains(name)) is None else values / gains
+
+    def batches(self, contents: Sequence[Any]) -> list[Batch]:
+        """Prepare files, images, or arrays in the order of the inputs."""
+        manifest, batches = self.manifest, []
+        for start in range(0, len(contents), manifest.batch):
+            entries = manifest.entries(resized=True)
+            batch = Batch({t.name: np.zeros(t.static_shape or (), t.dtype) for t in entries}, [])
+            for row, content in enumerate(contents[start : start + manifest.batch]):
+                if isinstance(content, Path):
+                    content = self.app.read(content)
+                elif isinstance(content, dict):
+                    content = dict(zip(batch.inputs, content.values()))
+                own = rows(manifest, batch.inputs, row, row + 1)
+                batch.contexts.append(self.app.preprocess(content, own))
+            pad_batch(manifest, batch.inputs, len(batch.contexts))
+            batches.append(batch)
+        return batches
+
+
+def _after_resizing(graph: Graph, manifest: Manifest) -> Graph:
+    if not manifest.resized:
+        return graph
+    stages = manifest.stages[manifest.first_reader(manifest.picture_input) :]
+    outputs = [tensor.name for stage in stages for tensor in stage.outputs]
+    return graph.extract([tensor.name for tensor in manifest.entries(resized=True)], outputs)
+
+
+def open_sides(models: Sequence[Model], options: Options, *, on_arrays: bool) -> list[Side]:
+    """A bundle says how its model was meant to be run, so that is opened first."""
+    request = Request("tensors") if on_arrays else request_in(options)
+    sides: dict[int, Side] = {}
+    for index in sorted(range(2), key=lambda index: not is_bundle(models[index])):
+        model, other = models[index], next(iter(sides.values()), None)
+        source: Graph | Bundle
+        if is_bundle(model):
+            (source := Bundle(model)).check()  # type: ignore[arg-type]
+        else:
+            source = _load_like(model, options, other if other and other.bundle else None)
+        name = os.fspath(model) if isinstance(model, (str, os.PathLike)) else model_name(model)
+        sides[index] = Side(name, source, request)
+    pair = [sides[0], sides[1]]
+    for index, (side, other) in enumerate((pair, pair[::-1])):
+        if isinstance(side.source, Graph) and not on_arrays and _lends_task(other, side):
+            task = replace(task_of(other.manifest), embedding=None)
+            side.source.metadata[TASK] = with_task({}, task)[TASK]
+            pair[index] = Side(side.name, side.source, request)
+    if pair[0].name == pair[1].name:
+        pair[0].name, pair[1].name = (f"{x.name} ({letter})" for x, letter in zip(pair, "AB"))
+    _require_comparable(*pair, on_arrays=on_arrays)
+    return pair
+
+
+def _load_like(model: Model, options: Options, bundle: Side | None) -> Graph:
+    """Load a model at the size, and with the classes, that its bundle was compiled for."""
+    of_zoo = isinstance(model, str) and model.lower().startswith("zoo:")
+    named = named_file(options.preprocess)
+    made = bundle.manifest.provenance if bundle else None
+    classes = options.classes or (made.options.get("classes") if made else None)
+
+    def load(shapes: Any) -> Graph:
+        weights = options.weights if is_darknet(model) else None
+        given = weights, shapes, None, classes if of_zoo else None
+        return load_model(model, *given, shapes_only=False, configuration=named)
+
+    if bundle is None or options.input_shape is not None:
+        return load(options.input_shape)
+    compiled = {t.name: t.static_shape or () for t in task_of(bundle.manifest).model.inputs}
+    try:
+        graph = load(None)
+    except InputError:
+        with suppress(InputError):  # then the first error is the one to show
+            return load(compiled)
+        raise
+    is_resized = any(
+        tuple(t.shape[1:]) != compiled.get(t.name, tuple(t.shape))[1:] for t in graph.inputs
+    )
+    return load(compiled) if is_resized and same_layers(graph, bundle.unrounded) else graph
+
+
+def same_layers(first: Graph, second: Graph) -> bool:
+    return [layer.type for layer in first.layers] == [layer.type for layer in second.layers]
+
+
+def _lends_task(lender: Side, model: Side) -> bool:
+    """A model takes the task of its own bundle, and any side's that fits where it lacks one."""
+    task, own = lender.app.task, model.app.task
+    if not (lender.app.takes_images and task.is_settled) or own.embedding is not None:
+        return False
+    if [shape[1:] for shape in task.model.shapes] != [shape[1:] for shape in own.model.shapes]:
+        return False
+    lacks_one = not (model.app.takes_images and own.is_settled)
+    return lacks_one or (lender.bundle is not None and same_layers(lender.unrounded, model.graph))
+
+
+def _require_comparable(first: Side, second: Side, *, on_arrays: bool) -> None:
+    if on_arrays:
+        one, other = (
+            [_frame_of(t, x.manifest) for t in x.manifest.inputs] for x in (first, second)
+        )
+        if one != other or first.manifest.resized or second.manifest.resized:
+            raise InputError(
+                f"{first.name} and {second.name} do not take the same arrays.",
+                *(f"{side.name}: {side.app.model.describe()}" for side in (first, second)),
+                "Compare them on pictures, which each prepares in its own way.",
+            )
+        return
+    for side in (first, second):
+        try:
+            require_pictures(side.app, "the input")
+        except InputError as error:
+            raise InputError(f"{side.name}: {error.message}", *error.hints) from None
+    if first.app.kind != second.app.kind:
+        raise InputError(
+            f"the results cannot be compared: {first.name} is run as {first.app.task.name}, and "
+            f"{second.name} as {second.app.task.name}.",
+            "Give both one application with --app. With --app features, outputs are compared.",
+        )
+
+
+def _frame_of(tensor: TensorSpec, manifest: Manifest) -> tuple[str, list[int | None]]:
+    shape, axis = list(tensor.shape or ()), tensor.axis_of(manifest.batch)
+    return np.dtype(tensor.dtype).kind, [1 if i == axis else n for i, n in enumerate(shape)]
