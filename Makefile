@@ -20,7 +20,7 @@ TESTED := jedic test lint cuda nvrtc rtx metrics browser
 install = $(BIN)/python -m pip install -q $(if $(filter $(1),$(TESTED)),-c constraints.txt)
 needs = $(addprefix $(VENV)/has-,jedic $(1) $(WITH))
 
-.PHONY: demo test test-slow test-network test-ultralytics test-serving test-arm test-cameras gpu-test lint bench bench-gpu figures constraints clean
+.PHONY: demo test test-slow test-browser test-network test-ultralytics test-serving test-arm test-cameras gpu-test lint bench bench-gpu figures constraints clean
 
 demo: $(call needs)
 	$(BIN)/jedic demo
@@ -29,9 +29,12 @@ test: $(call needs,test)
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8
 
 test-slow: $(call needs,test browser)
-	$(BIN)/python -m pytest -q -m slow
+	$(BIN)/python -m pytest -q -m "slow and not network"
 
-test-network: $(call needs,test network $(if $(filter x86_64,$(shell uname -m)),rtx))
+test-browser: $(call needs,test browser)
+	$(BIN)/python -m pytest -q -rs -m "browser and not network" tests/report
+
+test-network: $(call needs,test browser network $(if $(filter x86_64,$(shell uname -m)),rtx))
 	$(BIN)/python -m pytest -q -m network
 
 test-ultralytics: $(call needs,test ultralytics)

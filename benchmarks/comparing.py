@@ -69,9 +69,9 @@ class _Trial:
         return jedic.compare(a, b, self._pictures[pictures], **self._options)
 
     def faults(self) -> None:
-        """A slight one against the model, and a gross one against its INT8 bundle."""
+        """A slight one against the model, and a larger one against its INT8 bundle."""
         layers = [self._weighted[int(len(self._weighted) * x)] for x in (0.1, 0.5, 0.9)]
-        for other, share in ((self._graph, 0.01), (self._int8(()), 1.0)):
+        for other, share in ((self._graph, 0.01), (self._int8(()), 0.2)):
             found = [
                 self._compare(with_fault(self._graph, layer, share), other, slice(2)).worst_layers
                 for layer in layers

@@ -22,6 +22,10 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most - 3]}..."
+
+
 def size(count: float) -> str:
     """Return a number of bytes to three digits, like "1.38 MB"."""
     return _scaled(count, (" B", " kB", " MB", " GB", " TB"))

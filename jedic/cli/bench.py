@@ -6,6 +6,7 @@ from typing_extensions import Annotated
 
 from jedic.cli import options, output
 from jedic.cli.options import BackendOption, BundleArgument, PluginOption
+from jedic.report.text import Table, Text
 
 if TYPE_CHECKING:
     from jedic.apps.benchmark import Benchmark
@@ -26,6 +27,13 @@ def command(
     ] = False,
     trace: Annotated[
         Optional[Path], Option(metavar="FILE", help="Write a timeline for ui.perfetto.dev.")
+    ] = None,
+    layers: Annotated[
+        bool, Option("--layers", help="Also time each layer, with TensorRT's profiler.")
+    ] = False,
+    every: Annotated[bool, Option("--all", help="Do that, and list every kernel.")] = False,
+    html: Annotated[
+        options.File, Option(metavar="FILE", help="Do that, and write a page with the times.")
     ] = None,
     as_json: options.Json = False,
     buffers: Annotated[Optional[int], Option(help="Batches that can be in flight.")] = None,
@@ -49,6 +57,12 @@ def command(
     refuse_overwriting(trace, [*files_of(opened), *(inputs or ()), *(plugin or ())])
     refuse_overwriting(trace, Source(inputs).files if inputs and trace else ())
     refuse_foreign_trace(trace)
+    if by_layer := layers or every or html is not None:  # the only part that needs the compiler
+        from jedic.report.page import refuse_foreign_page, write_page
+        from jedic.tuning.kernels import time_kernels
+        from jedic.tuning.layer_times import LayerTimes
+
+        refuse_foreign_page(html)
     with output.progress() as progress:
         ensure_built(opened, backend, plugins=plugin or (), progress=progress)
     with inputs_or_made_up(inputs or (), opened.manifest, app) as frames:
@@ -64,13 +78,20 @@ def command(
         )
         result = measure(buffers=buffers, pre_workers=pre_workers, post_workers=post_workers)
         serial = measure(buffers=1, pre_workers=1, post_workers=1) if baseline else None
+    times = None
+    if by_layer:
+        times = LayerTimes(Bundle(bundle), time_kernels(bundle, seconds, plugin or (), backend))
     if as_json:
         extra = {"baseline": _as_json(serial)} if serial else {}
+        extra.update(times.to_json() if times else {})
         output.print_json({**_as_json(result), "made_up_input": not inputs, **extra})
     else:
-        _print(result, serial, made_up=not inputs)
+        output.show(_text(result, serial, made_up=not inputs))
+        output.show(times.text(every=every) if times else iter(()))
     if trace is not None:
         write_trace(trace, result.spans)
+    if times is not None and html is not None:
+        write_page(html, times.page(_text(result, serial, made_up=not inputs)))
 
 
 def _as_json(result: "Benchmark") -> Dict[str, Any]:
@@ -78,18 +99,18 @@ def _as_json(result: "Benchmark") -> Dict[str, Any]:
     return {**fields, "steps": [step._asdict() for step in result.steps]}
 
 
-def _print(result: "Benchmark", serial: Optional["Benchmark"], *, made_up: bool) -> None:
+def _text(result: "Benchmark", serial: Optional["Benchmark"], *, made_up: bool) -> Text:
     where = " (a reference run on the CPU)" if result.is_reference else ""
     what = "made-up frames" if made_up else "frames"
-    output.say(f"Measured{where}, over {result.frames:,} {what}: {_speed(result)}")
-    output.table(
+    yield f"Measured{where}, over {result.frames:,} {what}: {_speed(result)}"
+    yield Table(
         ["step", "device", ">ms", ">busy"],
-        ([s.name, s.devices, f"{s.ms:.2f}", f"{s.busy:.0%}"] for s in result.steps),
+        [[s.name, s.devices, f"{s.ms:.2f}", f"{s.busy:.0%}"] for s in result.steps],
     )
-    output.say(f"Bottleneck: {result.bottleneck}")
+    yield f"Bottleneck: {result.bottleneck}"
     if serial is not None:
-        output.say(f"Baseline, with no overlap: {_speed(serial)}")
-        output.say(f"The pipeline is {result.fps / serial.fps:.2f} times as fast.")
+        yield f"Baseline, with no overlap: {_speed(serial)}"
+        yield f"The pipeline is {result.fps / serial.fps:.2f} times as fast."
 
 
 def _speed(result: "Benchmark") -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass, field
 from typing import Iterator, Mapping, Sequence
 
@@ -13,22 +14,24 @@ from jedic.arrays import Array
 from jedic.comparison.layers import Pair, leading_to, own_errors
 from jedic.comparison.measuring import Measurements
 from jedic.comparison.sides import Side
-from jedic.ir.nodes import STAGE, layer_of, producer
+from jedic.ir.nodes import STAGE, layer_of
 from jedic.ir.observing import Observer
-from jedic.passes.int8.scheme import RANGES, int8_rules, is_weighted, rounded_tensors
+from jedic.passes.int8.cache import changed_weights
+from jedic.passes.int8.scheme import RANGES, int8_rules, is_weighted
 from jedic.passes.int8.sensitivity import MOST_TRIALS, Sensitivity, Trials, measure_sensitivity
 from jedic.progress import Progress
 from jedic.runtime.selftest import TOLERANCES
 from jedic.search.losses import by_layer
 from jedic.wording import layer_ranges, number_ranges
 
-# A layer's own SNR, in dB, stays above these unless it computes something else. docs/compare.md
-# has the lowest that each cause was seen to give.
-IN_FLOAT, _IN_HALF, _APPROXIMATED, _ON_INT8_WEIGHTS = 80, 40, 25, 10
+# A layer's own SNR, in dB, stays above these unless it computes something else. docs/inspecting.md
+# has the lowest that trained models were seen to give.
+IN_FLOAT, _IN_HALF, _APPROXIMATED, _ON_INT8_WEIGHTS = 80, 40, 25, 12
 
+_SAME_WEIGHTS = 1e-5  # as far as float32 can move their mark
 _FAR_OFF = 6  # dB, by which a plan must fall below its simulation to be blamed
 _MOST_NAMED, _ENOUGH_NOISE = 5, 0.5  # roundings, and their share of the noise
-_CLIPPED = 0.005  # of a tensor's values
+_CLIPPED = 0.02  # of a tensor's values
 
 
 @dataclass
@@ -60,17 +63,43 @@ def diagnose(found: Measurements, libraries: Sequence[str], progress: Progress) 
     for pair, snr_db in own_errors(side, other, found.pairs, suspects, content, libraries):
         own[pair.layer.index] = snr_db
         progress("Testing each layer by itself", len(own), len(suspects))
-    if faulty := [index for index, snr_db in own.items() if snr_db < least[index]]:
-        more = f" So do {layer_ranges(faulty[1:], 6)}." if faulty[2:] else ""
-        more = f" So does layer {faulty[1]}." if len(faulty) == 2 else more
+    far_off = [index for index, snr_db in own.items() if snr_db < least[index]]
+    faulty = {index for index in far_off if least[index] > _ON_INT8_WEIGHTS}
+    if faulty := faulty | _retrained(side, other):
+        return _by_fault(sorted(faulty), own)
+    if far_off:
         cause = (
-            f"Given the same input, it computes something else (SNR {own[faulty[0]]:.0f} dB): its "
-            f"weights or operators differ, which no flag mends.{more}"
+            f"Even on the same input, its SNR is only {own[far_off[0]]:.0f} dB: INT8 fits it "
+            "badly, or it computes something else."
         )
-        return Parting(faulty[0], cause, None, faulty)
+        return Parting(
+            far_off[0], cause, _fallback(side, far_off) if side.int8.ranges else None, far_off
+        )
     if side.unrounded.metadata.get(RANGES) and (int8 := _by_rounding(found, libraries, progress)):
         return int8
     return _by_design(found, suspects[0].layer.index, own)
+
+
+def _retrained(side: Side, other: Side) -> set[int]:
+    """INT8 changes all weights, which hides a change to some. Its bundle marks them beforehand."""
+    if not side.int8.sizes:
+        return set()
+    names = changed_weights(side.source_weights(), other.source_weights(), _SAME_WEIGHTS)
+    return {layer_of(side.tensors[x].inputs[0]) or 0 for x in names & side.tensors.keys()}
+
+
+def _by_fault(layers: list[int], own: Mapping[int, float]) -> Parting:
+    first, *others = layers
+    how_far = f" (SNR {own[first]:.0f} dB)" if first in own else ""
+    cause = f"On the same input it computes something else{how_far}, which no flag mends."
+    cause += " Check its weights and operators"
+    cause += f", and those of {layer_ranges(others, 4)}." if others else "."
+    return Parting(first, cause, None, layers)
+
+
+def _fallback(side: Side, layers: Sequence[int]) -> str:
+    """The flag takes the place of a recipe's list, so it repeats that."""
+    return "--fp16-fallback " + ",".join(number_ranges({*layers, *side.int8.fp16_layers}))
 
 
 def _without_parting(found: Measurements) -> str:
@@ -79,26 +108,31 @@ def _without_parting(found: Measurements) -> str:
     return "They do not part: each layer that both have agrees to within float rounding."
 
 
-def _least_snr(side: Side, other: Side, pairs: Sequence[Pair]) -> dict[int, float]:
+def _least_snr(side: Side, other: Side, pairs: Sequence[Pair]) -> dict[int, int]:
     """Return, by layer, the SNR of its own that the way in which it was compiled can explain."""
-    least = {pair.layer.index: float(IN_FLOAT) for pair in pairs}
-    for each, names in ((side, [x.own for x in pairs]), (other, [x.other for x in pairs])):
-        approximated, paired = _approximated(each), set(names)
-        for index, name in zip(list(least), names):
-            for node in leading_to(each.tensors[name], paired)[0]:
-                least[index] = min(least[index], _explained(each, node, approximated))
+    sides, least = (side, other), {}
+    approximated = {**_approximated(side), **_approximated(other)}
+    paired = {pair.own for pair in pairs}, {pair.other for pair in pairs}
+    for layer, *names in pairs:
+        parts = [
+            leading_to(x.tensors[name], ends)[0] for x, name, ends in zip(sides, names, paired)
+        ]
+        first, second = ({(node.op, str(node.outputs[0].dtype)) for node in x} for x in parts)
+        changes = " ".join(word for kind in first ^ second for word in kind)  # as one side only has
+        # Reconstruction changes the weights of an INT8 stage's FP16 layers too.
+        is_reconstructed = side.is_quantized != other.is_quantized or any(
+            each.bundle and is_weighted(node) and _rules(each, node)
+            for each, nodes in zip(sides, parts)
+            for node in nodes
+        )
+        reads_bytes = any(t.dtype == np.uint8 for x in parts for node in x for t in node.inputs)
+        if is_reconstructed or re.search("Quant|QLinear|Integer", changes):
+            least[layer.index] = _ON_INT8_WEIGHTS
+        elif layer.index in approximated or (reads_bytes and changes):
+            least[layer.index] = _APPROXIMATED
+        else:
+            least[layer.index] = _IN_HALF if "float16" in changes else IN_FLOAT
     return least
-
-
-def _explained(side: Side, node: gs.Node, approximated: Mapping[int, str]) -> float:
-    # Reconstruction changes the weights of an INT8 stage's FP16 layers too.
-    is_int8 = side.bundle and is_weighted(node) and _rules(side, node)
-    if is_int8 or "Quant" in node.op or node.op.startswith("QLinear"):
-        return _ON_INT8_WEIGHTS
-    reads_bytes = side.app.task.embedding and any(t.dtype == np.uint8 for t in node.inputs)
-    if reads_bytes or layer_of(node) in approximated:
-        return _APPROXIMATED
-    return _IN_HALF if node.outputs[0].dtype == np.float16 else IN_FLOAT
 
 
 def _approximated(side: Side) -> dict[int, str]:
@@ -114,8 +148,12 @@ def _rules(side: Side, node: gs.Node) -> str | None:
 def _by_design(found: Measurements, first: int, own: Mapping[int, float]) -> Parting:
     """Explain a difference that is neither a fault nor a bundle's INT8."""
     sides = found.suspect, found.other
-    if any(side.rounded for side in sides):
-        return Parting(first, "The model holds quantizers of its own, which round from there on.")
+    if any(side.is_quantized for side in sides):
+        coarsest = sorted(sorted(own, key=own.__getitem__)[:_MOST_NAMED])
+        cause = (
+            f"A model's own quantizers round from there on, the most in {layer_ranges(coarsest)}."
+        )
+        return Parting(first, cause, None, coarsest)
     approximated = {**_approximated(sides[0]), **_approximated(sides[1])}
     if layers := [index for index in own if index in approximated and own[index] < IN_FLOAT]:
         cause = f"It is approximated for the DLA: {approximated[layers[0]]}."
@@ -147,24 +185,20 @@ def _by_rounding(
     share = sum(each.noise for each in measured if each.layers.issubset(layers)) / total
     sensitivity = dict(enumerate(by_layer(measured, len(side.unrounded.layers)).tolist()))
     cause = f"INT8 in {layer_ranges(layers)} causes {share:.0%} of the noise in the results."
-    flags = "--fp16-fallback " + ",".join(number_ranges({*layers, *side.int8.fp16_layers}))
-    if (clipped := max(_clipped_shares(side, named, inputs[0], libraries))) > _CLIPPED:
+    flags = _fallback(side, layers)
+    if (clipped := max(_clipped_shares(side, layers, inputs[0], libraries), default=0)) > _CLIPPED:
         cause += f" Up to {clipped:.1%} of the values there lie beyond the calibrated range."
         flags = f"--calibration with such pictures, or {flags}"
     return Parting(layers[0], cause, flags, layers, sensitivity)
 
 
 def _clipped_shares(
-    side: Side, named: Sequence[Sensitivity], inputs: Mapping[str, Array], libraries: Sequence[str]
+    side: Side, layers: Sequence[int], inputs: Mapping[str, Array], libraries: Sequence[str]
 ) -> Iterator[float]:
-    graph, sources = side.unrounded, {each.source for each in named}
-    ranges = graph.metadata[RANGES]
-    watched = [
-        name
-        for name, tensor in rounded_tensors(graph, lambda node: _rules(side, node)).items()
-        if name in ranges and (layer_of(x) if (x := producer(tensor)) else -1) in sources
-    ]
-    yield 0.0
+    """Look at what enters weights. Before an activation, a range may clip on purpose."""
+    graph = side.unrounded
+    ranges, readers = graph.metadata[RANGES], graph.find(where=is_weighted)
+    watched = ranges.keys() & {x.inputs[0].name for x in readers if layer_of(x) in layers}
     for name, values in Observer(graph, watched, libraries).run(inputs):
         yield float(np.mean(np.abs(values) > 1.02 * ranges[name]))
 

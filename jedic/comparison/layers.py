@@ -63,27 +63,35 @@ class Pair(NamedTuple):
 
 def pair_layers(side: Side, other: Side) -> list[Pair]:
     """Leave out a layer whose result the other side never computes, as where passes merged it."""
-    twins = other.unrounded.layers if same_layers(side.unrounded, other.unrounded) else None
+    # A quantized model spreads a layer's work over several, and --embed adds work to some.
+    are_twins = side.is_quantized == other.is_quantized and same_layers(
+        side.unrounded, other.unrounded
+    )
     is_embedded = any(each.app.task.embedding for each in (side, other))
-    pairs = []
+    twins, pairs = other.unrounded.layers, []
     for layer in (layer for layer in side.unrounded.layers if layer.nodes):
         names = [(t.name, t.name) for node in reversed(layer.nodes) for t in writes(node)]
-        if twins and (twin := twins[layer.index]).nodes:
+        if are_twins and (twin := twins[layer.index]).nodes:
             own, theirs = layer.output.name, twin.output.name
-            # An edit may end a layer with a node of its own. So does --embed, for another purpose.
             is_edited = not is_embedded and not (own in other.tensors and theirs in side.tensors)
             names.insert(0, (own if is_edited else theirs, theirs))
         if found := next((x for x in names if are_alike(side, x[0], other, x[1])), None):
-            pairs.append(Pair(layer, *found))
+            pairs.append(Pair(layer, *map(_as_handed_on, (side, other), found)))
     return pairs
 
 
+def _as_handed_on(side: Side, name: str) -> str:
+    """A model's quantizer may stand in for a ReLU, whose name the tensor before it then has."""
+    return side.rounded.get(name, name) if side.is_quantized else name
+
+
 def are_alike(side: Side, own: str, other: Side, theirs: str) -> bool:
-    """Tell whether both sides have these tensors, as floats of one shape for a frame."""
+    """Tell whether both sides have these tensors, of one kind and of one shape for a frame."""
     one, two = side.tensors.get(own), other.tensors.get(theirs)
-    if one is None or two is None or not all(is_float(t) and elements(t) for t in (one, two)):
+    if one is None or two is None or not (elements(one) and elements(two)):
         return False
-    return _frame_shape(one, side) == _frame_shape(two, other)
+    is_same_kind = one.dtype == two.dtype or (is_float(one) and is_float(two))
+    return is_same_kind and _frame_shape(one, side) == _frame_shape(two, other)
 
 
 def _frame_shape(tensor: gs.Tensor, side: Side) -> list[object]:
@@ -143,30 +151,31 @@ def own_errors(
     content: object,
     libraries: Sequence[str],
 ) -> Iterator[tuple[Pair, float]]:
-    """Yield the SNR of each suspect, on one frame, when it reads the other side's tensors.
+    """Yield each suspect's SNR on one frame, when both sides' layers read the same values.
 
     Neither side rounds here, and no error comes from earlier layers. What is left is the layer's.
+    The values are those of `side`, since its weights may have been fitted to them.
     """
-    twins = {pair.own: pair.other for pair in pairs}
-    parts = [leading_to(side.tensors[pair.own], twins) for pair in suspects]
+    twins = {pair.other: pair.own for pair in pairs}
+    parts = [leading_to(other.tensors[pair.other], twins) for pair in suspects]
     uses = [twins[t.name] for _, inputs in parts for t in inputs if t.name in twins]
-    uses += [pair.other for pair in suspects]
-    ((inputs, _),), ((others, _),) = side.batches([content]), other.batches([content])
-    values = Observer(other.unrounded, set(uses), libraries, simulate=True).run(others)
-    given = Stream(((name, joined(other, name, [x], 1)) for name, x in values), uses)
+    uses += [pair.own for pair in suspects]
+    (batch,), (others,) = side.batches([content]), other.batches([content])
+    values = Observer(side.unrounded, set(uses), libraries, simulate=True).run(batch.inputs)
+    given = Stream(((name, joined(side, name, [x], 1)) for name, x in values), uses)
 
     def as_input(tensor: gs.Variable) -> Array:
         if tensor.name not in twins:
-            return inputs[tensor.name]
-        value, gains = given.take(twins[tensor.name]), side.gains(tensor.name)
+            return others.inputs[tensor.name]
+        value, gains = given.take(twins[tensor.name]), other.gains(tensor.name)
         value = value if gains is None else value * gains
         return np.resize(value, tensor.shape).astype(tensor.dtype)  # each row has the one frame
 
     for pair, (nodes, edges) in zip(suspects, parts):
-        ends, opsets = [side.tensors[pair.own]], side.unrounded.opsets
+        ends, opsets = [other.tensors[pair.other]], other.unrounded.opsets
         session = open_session(nodes, edges, ends, opsets, simulate=True, plugins=libraries)
-        (found,) = session.run({tensor.name: as_input(tensor) for tensor in edges}).values()
-        yield pair, Noise().add(joined(side, pair.own, [found], 1), given.take(pair.other)).snr_db
+        (exact,) = session.run({tensor.name: as_input(tensor) for tensor in edges}).values()
+        yield pair, Noise().add(given.take(pair.own), joined(other, pair.other, [exact], 1)).snr_db
 
 
 def leading_to(end: gs.Variable, paired: Container[str]) -> tuple[list[gs.Node], list[gs.Variable]]:

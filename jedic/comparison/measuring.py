@@ -16,6 +16,7 @@ from jedic.arrays import Array
 from jedic.comparison.layers import SAME, Noise, Pair, Stream, Watch, are_alike, joined, pair_layers
 from jedic.comparison.sides import Batch, Side
 from jedic.runtime.batches import rows
+from jedic.runtime.selftest import is_selection
 
 Plans = Callable[[Mapping[str, Array]], "dict[str, Array]"]  # a batch through a bundle's devices
 
@@ -120,6 +121,9 @@ class Measurements:
         return [pair.own if side == self._suspect else pair.other for pair in pairs]
 
     def _edges(self) -> list[Edge]:
+        """Leave out what rounding may reorder, which would make a sound plan look far off."""
+        tests = (side.manifest.self_test for side in self.sides)
+        picked = [test.selections if test else [] for test in tests]
         return [
             Edge(index, number, tensor.name)
             for index, (side, other) in enumerate((self.sides, self.sides[::-1]))
@@ -127,6 +131,7 @@ class Measurements:
             for number, stage in enumerate(side.manifest.stages)
             for tensor in stage.outputs
             if are_alike(side, tensor.name, other, tensor.name)
+            and not is_selection(tensor, picked[index])
         ]
 
     def _tensor(

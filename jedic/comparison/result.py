@@ -24,7 +24,7 @@ from jedic.report import notebook
 from jedic.report.inspection import inspect_any
 from jedic.report.page import Figure, page, write_page
 from jedic.report.text import Hint, Table, Text
-from jedic.wording import counted
+from jedic.wording import counted, shortened
 
 _LAYER_ROWS, _OTHER_ROWS = 6, 3  # that leave the whole on one screen
 _DESCRIBED = 34  # characters of a result in a table
@@ -176,7 +176,7 @@ class Comparison:
                         x.name if every else Path(x.name).name,
                         "" if x.agreement is None else f"{x.agreement:.2f}",
                         "" if x.snr_db is None else f"{x.snr_db:.1f}",
-                        *(text if every else _shortened(text) for text in (x.a, x.b)),
+                        *(text if every else shortened(text, _DESCRIBED) for text in (x.a, x.b)),
                     ]
                     for x in pictures
                 ],
@@ -231,7 +231,10 @@ class Comparison:
         for layer in (x for x in self.layers if x.sensitivity is not None):
             found[layer.index]["sensitivity"] = layer.sensitivity or 0
         figures = [
-            Figure(row.name, [*zip((f"A: {row.a}", f"B: {row.b}"), _drawn(each, self._names))])
+            Figure(
+                Path(row.name).name,
+                [*zip((f"A: {row.a}", f"B: {row.b}"), _drawn(each, self._names))],
+            )
             for row, each in zip(self.pictures, self._worst)
             if not isinstance(each.frame.content, dict)
         ]
@@ -246,10 +249,6 @@ def _shown(result: Any) -> Any:
 
 def _in_words(result: Any, side: Side) -> str:
     return _shown(result).describe(side.app.names) if isinstance(result, Result) else ""
-
-
-def _shortened(text: str) -> str:
-    return text if len(text) <= _DESCRIBED else f"{text[: _DESCRIBED - 3]}..."
 
 
 def _drawn(difference: Difference, names: Sequence[Sequence[str]]) -> Iterator[str]:

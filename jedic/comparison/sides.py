@@ -6,7 +6,7 @@ import os
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Mapping, NamedTuple, Sequence
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -24,8 +24,10 @@ from jedic.ir.nodes import is_op, writes
 from jedic.models import Model, is_darknet, load_model, model_name
 from jedic.models.bundles import join_stages
 from jedic.options import Options
-from jedic.passes.int8.cache import RangeTable, read_table
+from jedic.passes import simplify
+from jedic.passes.int8.cache import RangeTable, read_table, weight_sizes
 from jedic.passes.int8.channels import channel_axis, channel_count
+from jedic.passes.int8.dequantizing import dequantize, is_quantized
 from jedic.passes.int8.weights import along
 from jedic.passes.outline import outline, request_in, require_pictures
 from jedic.runtime.batches import pad_batch, rows
@@ -80,6 +82,11 @@ class Side:
             if is_op(reader, "DequantizeLinear")
         }
 
+    @cached_property
+    def is_quantized(self) -> bool:
+        """Whether it holds quantizers of its own, which a bundle's INT8 stages do not."""
+        return is_quantized(self.unrounded)
+
     @property
     def outputs(self) -> list[TensorSpec]:
         """The model's own. Those of --embed are ranked, so that rounding moves their rows."""
@@ -87,6 +94,15 @@ class Side:
         if embedding is None or not embedding.has_tail:
             return self.manifest.outputs
         return [tensor for tensor in embedding.outputs if tensor.name in self.tensors]
+
+    def source_weights(self) -> Mapping[str, float]:
+        """Return the marks of a model's weights, or of those that an INT8 bundle was made from."""
+        if self.bundle is not None:
+            return self.int8.sizes
+        if is_quantized(graph := self.graph.copy()):
+            dequantize(graph)
+        simplify(graph)
+        return weight_sizes(graph)
 
     def gains(self, name: str) -> Array | None:
         """Return what equalization has multiplied a tensor's channels by, if by anything."""

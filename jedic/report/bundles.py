@@ -19,7 +19,9 @@ from jedic.report.text import Table, Text, first_few
 from jedic.wording import about, counted, layer_ranges, size
 
 SEEDED = "The weights are seeded, not trained: good for timing and checks, and for nothing else."
-_SIMULATED = "  This is simulated. To measure it on the board: jedic compare MODEL BUNDLE IMAGES"
+_SIMULATED = (
+    "  This is simulated. On a board, jedic compare or jedic run --annotations measures it."
+)
 _OF_A_KIND = 3  # lines of rewrites, of moves, or of layers kept in a wider type
 
 
@@ -102,13 +104,11 @@ def verdict_text(name: str, target: str, stages: Sequence[Stage], report: Report
 
 
 def split_of(stages: Sequence[Stage], report: Report) -> str:
-    """Name the stages as they came out, unless they share layers, which no split can say."""
-    devices = [stage.devices for stage in stages]
-    is_as_asked = str(Split(devices)) == report.split.partition("@")[0]
-    pairs = zip(stages, stages[1:])
-    if is_as_asked or any(first.layers[1] >= second.layers[0] for first, second in pairs):
+    """Name the stages as they came out. Where they share a layer, only the given split can."""
+    if any(first.layers[1] >= second.layers[0] for first, second in zip(stages, stages[1:])):
         return report.split
-    return str(Split(devices, (Cut(layer=stage.layers[1]) for stage in stages[:-1])))
+    cuts = (Cut(layer=stage.layers[1]) for stage in stages[:-1])
+    return str(Split((stage.devices for stage in stages), cuts))
 
 
 def stages_text(
@@ -136,7 +136,7 @@ def stages_text(
     if (asked := split.partition("@")[0].count(":") + 1) != len(stages):
         yield f"That split has {counted(asked, 'stage')}. The rest hold what runs elsewhere."
     yield from first_few([f"Cut {cut}" for cut in report.cuts], 2, every=every)
-    yield from _candidates_text(report.candidates, split)
+    yield from _candidates_text(report.candidates, split, stages)
     yield from _findings_text(stages, report, every=every)
 
 
@@ -149,16 +149,20 @@ def shown_candidates(candidates: Sequence[Candidate]) -> list[Candidate]:
     return [*once.values()]
 
 
-def _candidates_text(candidates: Sequence[Candidate], split: str) -> Text:
+def _candidates_text(candidates: Sequence[Candidate], split: str, stages: Sequence[Stage]) -> Text:
     """The chosen one comes first. Of the others, one that the GPU alone beats gets no row."""
     if not (every := shown_candidates(candidates)):
         return
     alone = max((each.fps for each in every if each.split == "gpu"), default=0)
-    rows = [replace(every[0], split=split), *(each for each in every[1:] if each.fps >= alone)]
+    if split != (chosen := every[0]).split:
+        chosen.split, chosen.precision = split, ":".join(stage.precision for stage in stages)
+        chosen.streams = ":".join(str(stage.streams) for stage in stages)
+    same = chosen.split, chosen.precision
+    rows = [chosen, *(x for x in every[1:] if x.fps >= alone and (x.split, x.precision) != same)]
     if len(rows) > 1:
         yield _candidates(rows)
     for each in (x for x in every[1:] if x.fps < alone and "most accurate" in x.role):
-        yield f"Most accurate: {each.split} in {each.precision}, at {about(each.fps)} images/s."
+        yield f"The most accurate is {each.split} in {each.precision}: {about(each.fps)} images/s."
 
 
 def _candidates(candidates: Sequence[Candidate]) -> Table:

@@ -68,8 +68,8 @@ class Loaded:
             self._programs: list[Program] = []
             undo.callback(self._unload)
             with bundle.held():
-                stages = [self._load_stage(index, each) for index, each in enumerate(devices)]
-            self.driver = self._open_driver(stages, timed, device_outputs)
+                self.stages = [self._load_stage(index, each) for index, each in enumerate(devices)]
+            self.driver = self._open_driver(self.stages, timed, device_outputs)
             undo.callback(self.driver.close)
             self._undo = undo.pop_all()
 

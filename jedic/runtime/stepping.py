@@ -9,7 +9,7 @@ from typing import Callable, Iterator, Mapping
 from jedic.arrays import Array
 from jedic.bundle.manifest import Manifest
 from jedic.errors import JedicError
-from jedic.runtime.driver import Driver, Slot, Stalled, Stream, await_stage
+from jedic.runtime.driver import Driver, Fence, Slot, Stalled, Stream, await_stage
 from jedic.runtime.loading import Loaded
 from jedic.runtime.workers import Shutdown
 
@@ -27,7 +27,7 @@ def closing(loaded: Loaded) -> Iterator[Driver]:
         shutdown.request(_CLOSING_SECONDS)
 
 
-def run_stage(stream: Stream, slot: Slot, timeout: float) -> None:
+def run_stage(stream: Stream, slot: Slot, timeout: float) -> Fence:
     """One stage runs at a time, so even a fault that CUDA reports late has an owner."""
     fence = stream.launch(slot)
     try:
@@ -37,6 +37,7 @@ def run_stage(stream: Stream, slot: Slot, timeout: float) -> None:
     except JedicError as error:
         hint = "Check it with: jedic doctor"
         raise JedicError(f"{stream.name} failed: {error.message}", hint) from None
+    return fence
 
 
 def stepper(

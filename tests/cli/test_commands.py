@@ -59,8 +59,10 @@ def test_a_models_json_has_the_promised_keys(cli, model):
 
 
 def test_inspect_shows_cuts_and_a_split(cli, model):
-    text = cli("inspect", model, "--split", "dla", "--precision", "int8", "--target", "xavier").out
-    assert "Cheapest places to cut, in int8" in text
+    text = cli(
+        "inspect", model, "--split", "dla", "--precision", "int8", "--target", "xavier", "--all"
+    ).out
+    assert "bytes in int8" in text
     assert "2.05 kB" in text
     assert "DLA loadables, predicted: 2" in text
 
@@ -119,7 +121,7 @@ def test_names_from_a_model_stay_text(cli, tmp_path):
     hostile = chain("Conv", "Conv")
     hostile.graph.node[0].output[0] = hostile.graph.node[1].input[0] = "[red]../:smile:\x1b[2J[/x]"
     save(hostile, tmp_path / "model.onnx")
-    for arguments in (["inspect"], ["compile", "--split", "cpu:cpu"]):
+    for arguments in (["inspect", "--all"], ["compile", "--split", "cpu:cpu"]):
         assert "[red]../:smile:\\x1b[2J[/x]" in cli(*arguments, "model.onnx").out
 
 

@@ -35,8 +35,9 @@ def test_a_bundle_from_a_laptop_is_finished_on_the_board(machines, portable, cli
     assert "not a Jetson" in cli("build", portable, status=1).err
     board = machines.jetson()
 
-    report = cli("build", portable).out
+    assert "Plan of stage 1 for the DLA" in cli("build", portable).out
 
+    report = cli("inspect", portable, "--all").out
     assert re.search(r"r1: float16 CHW16, 2,048 bytes", report)
     assert re.search(r"x: float32 LINEAR, 768 bytes", report)
     files = sorted(path.read_bytes() for path in (portable / "plans").iterdir())

@@ -5,6 +5,7 @@ import pytest
 import jedic
 from jedic.options import Options
 from jedic.report.inspection import inspect_model
+from jedic.wording import about
 from tests.search.graphs import convolutions, random_network
 from tools import networks
 
@@ -49,8 +50,8 @@ def test_compile_shows_the_best_few_beside_the_gpu_alone(cli, tmp_path):
     assert "Estimated, not measured" in out
     low, high = facts["estimated_fps_range"]
     assert low < facts["estimated_fps"] < high
-    assert f"(likely {low:.0f} to {high:.0f})" in out
-    assert f"on the GPU alone, {facts['estimated_gpu_only_fps']:.1f} images/s" in out
+    assert f"(likely {about(low)} to {about(high)})" in out
+    assert f"On the GPU alone: {about(facts['estimated_gpu_only_fps'])} images/s" in out
     assert all(candidate["split"] in out for candidate in facts["candidates"])
     assert facts["estimated_fps"] > 1.1 * facts["estimated_gpu_only_fps"]
     assert facts["candidates"][-1]["fps"] == pytest.approx(facts["estimated_gpu_only_fps"])

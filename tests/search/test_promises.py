@@ -48,8 +48,9 @@ def test_precision_auto_keeps_the_sensitive_start_in_fp16_and_shows_the_trade(bu
     assert accurate.fps < chosen.fps < fastest.fps
     assert accurate.loss == 0 < chosen.loss <= 0.1 < fastest.loss
     assert (alone.role, alone.split) == ("GPU alone", chosen.split)
-    assert "most accurate" in cli("inspect", bundle.path, "--html", "page.html").out
-    assert (bundle.path.parent / "page.html").read_text().count("estimated ") == 4
+    shown = cli("inspect", bundle.path).out
+    assert "chosen, GPU alone " in shown
+    assert "most accurate" in shown
 
 
 def test_with_the_users_cuts_only_the_precisions_are_chosen(build):

@@ -99,6 +99,8 @@ def _set_resources(library: Library, job: Job, config: Any) -> None:
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, job.workspace << 20)
     if job.stage.aux_streams is not None and library.has_aux_streams:
         config.max_aux_streams = job.stage.aux_streams
+    # So that the plan can tell where each layer runs, and in which kernel.
+    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
     # A layer is in FP32 for a reason, and TF32 has only FP16's ten bits of mantissa.
     config.clear_flag(trt.BuilderFlag.TF32)
 
@@ -115,7 +117,6 @@ def _use_dla(library: Library, job: Job, network: Any, config: Any) -> None:
     trt = library.trt
     config.default_device_type = trt.DeviceType.DLA
     config.DLA_core = int(job.device[-1])
-    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # to read the placement back
     config.set_memory_pool_limit(trt.MemoryPoolType.DLA_MANAGED_SRAM, job.dla_sram << 10)
     for layer in layers(network):
         if layer.name in job.on_gpu:

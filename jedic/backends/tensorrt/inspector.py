@@ -1,22 +1,23 @@
-"""Find out from a DLA build where TensorRT really put each layer, and why."""
+"""Find out what TensorRT made of each layer: its kernel, its device, and why."""
 
 from __future__ import annotations
 
 import json
 import re
-from typing import Iterable, List, Mapping, Sequence
+from typing import Collection, Iterable, List, Mapping, Sequence
 
 import msgspec
 
 from jedic.backends.backend import Built, Job
 from jedic.bundle.plans import Fallback
 from jedic.errors import JedicError
-from jedic.runtime.tensorrt.engines import deserialize
+from jedic.runtime.tensorrt.engines import describe, deserialize
 from jedic.runtime.tensorrt.library import Library
 from jedic.runtime.tensorrt.log import Line
 from jedic.wording import layer_ranges
 
 _NO_WORK = ("NoOp", "Constant")
+_DLA_COPIES = (" to nvm", " from nvm")
 # TensorRT names a fused layer "a + b", "PWN(a, b)", or "{ForeignNode[first...last]}".
 _SEPARATORS = re.compile(r"""\.\.\.|[\s,'"(){}\[\]]+|[:.](?=\s|$)""")
 _LOGGED = re.compile(r"\[(Dla|Gpu)Layer\] (?:[A-Z_0-9]+: )?(.+?),?$")
@@ -28,7 +29,7 @@ class _Tensor(msgspec.Struct, rename="pascal"):
     name: str
 
 
-class _Layer(msgspec.Struct, rename="pascal"):
+class EngineLayer(msgspec.Struct, rename="pascal"):
     """A layer of an engine, as the inspector describes it."""
 
     name: str
@@ -37,11 +38,34 @@ class _Layer(msgspec.Struct, rename="pascal"):
     inputs: List[_Tensor] = []
     outputs: List[_Tensor] = []
 
+    @property
+    def does_nothing(self) -> bool:
+        return self.layer_type in _NO_WORK or self.name.endswith(" copy finish")
+
+    def nodes_among(self, nodes: Collection[str]) -> list[str]:
+        listed = [node for node in nodes if f"[ONNX Layer: {node}]" in self.metadata]
+        return listed or _nodes_in(self.name, nodes)
+
+    def numbers(self, layers: Mapping[str, int | None]) -> list[int]:
+        """Return the user's layers whose work it does, given the layer of each node."""
+        nodes = [] if self._copies else self.nodes_among(layers)
+        return sorted({number for node in nodes if (number := layers[node]) is not None})
+
+    def is_reformat(self, layers: Mapping[str, int | None]) -> bool:
+        """Strong typing puts casts at the edges, and the graph compiler adds moves of its own."""
+        is_added = bool(self.nodes_among(layers)) or self.layer_type == "kgen"
+        return self._copies or (is_added and not self.numbers(layers))
+
+    @property
+    def _copies(self) -> bool:
+        is_named = self.name.startswith("Reformatting ") or self.name.endswith(_DLA_COPIES)
+        return is_named or self.layer_type == "Reformat"
+
 
 def read_placement(library: Library, job: Job, plan: memoryview, lines: Sequence[Line]) -> Built:
     # The plan is the judge. The log, which lacks the reformats, serves if it cannot be read.
     logged = _logged_layers(job, lines)
-    layers = _engine_layers(library, plan, job.device) or logged
+    layers = engine_layers(describe(library, deserialize(library, plan, job.device))) or logged
     if not layers:
         raise JedicError(
             "neither the plan nor the log tells which layers run on the DLA.",
@@ -50,19 +74,14 @@ def read_placement(library: Library, job: Job, plan: memoryview, lines: Sequence
     on_dla = {layer.name for layer in (*layers, *logged) if layer.layer_type == "DLA"}
     fallbacks, reformats = [], []
     for layer in layers:
-        name, kind = layer.name, layer.layer_type
-        if name in on_dla or kind in _NO_WORK or name.endswith(" copy finish"):
+        if layer.name in on_dla or layer.does_nothing:
             continue
-        listed = [node for node in job.layers if f"[ONNX Layer: {node}]" in layer.metadata]
-        nodes = listed or _nodes_in(name, job.layers)
-        numbers = sorted({number for node in nodes if (number := job.layers[node]) is not None})
-        copies = kind == "Reformat" or name.endswith((" to nvm", " from nvm"))
-        # Strong typing puts casts at the edges, and the graph compiler adds moves of its own.
-        if copies or (not numbers and (nodes or kind == "kgen")):
-            reformats.append(name)
+        if layer.is_reformat(job.layers):
+            reformats.append(layer.name)
         else:
-            reason = _reason(nodes, lines, job.on_gpu)
-            fallbacks.append(Fallback(name=name, layers=numbers, reason=reason))
+            reason = _reason(layer.nodes_among(job.layers), lines, job.on_gpu)
+            numbers = layer.numbers(job.layers)
+            fallbacks.append(Fallback(name=layer.name, layers=numbers, reason=reason))
     loadables = sum(layer.name in on_dla for layer in layers)
     return Built(plan, loadables, fallbacks, reformats, _only_copied(job.layouts, layers))
 
@@ -85,30 +104,26 @@ def layers_in_words(numbers: Iterable[int | None]) -> str:
     return layer_ranges(known) if known else "a layer that the build added"
 
 
-def _engine_layers(library: Library, plan: memoryview, device: str) -> list[_Layer]:
-    """Return none if the inspector's answer is unreadable."""
-    # In 8.5 an inspector does not keep its engine alive, so it must be the first to go.
-    engine = deserialize(library, plan, device)
-    json_format = library.trt.LayerInformationFormat.JSON
-    text = engine.create_engine_inspector().get_engine_information(json_format)
+def engine_layers(description: str) -> list[EngineLayer]:
+    """Return none if the inspector's answer is unreadable, or has no details."""
     try:
-        return msgspec.convert(json.loads(text, strict=False)["Layers"], List[_Layer])
+        return msgspec.convert(json.loads(description, strict=False)["Layers"], List[EngineLayer])
     except (ValueError, KeyError, TypeError, msgspec.ValidationError):
         return []
 
 
-def _logged_layers(job: Job, lines: Sequence[Line]) -> list[_Layer]:
+def _logged_layers(job: Job, lines: Sequence[Line]) -> list[EngineLayer]:
     """10.3 has logged each layer of a loadable. If no loadable is named, the prediction holds."""
     logged = {match[2]: match[1] for line in lines if (match := _LOGGED.search(line.text))}
     on_dla = [name for name, device in logged.items() if device == "Dla"]
     loadables = [name for name in on_dla if "ForeignNode" in name]
     return [
-        *(_Layer(name, "DLA") for name in loadables or on_dla[: max(job.stage.loadables, 1)]),
-        *(_Layer(name, "") for name, device in logged.items() if device == "Gpu"),
+        *(EngineLayer(name, "DLA") for name in loadables or on_dla[: max(job.stage.loadables, 1)]),
+        *(EngineLayer(name, "") for name, device in logged.items() if device == "Gpu"),
     ]
 
 
-def _only_copied(edges: Iterable[str], layers: Sequence[_Layer]) -> list[str]:
+def _only_copied(edges: Iterable[str], layers: Sequence[EngineLayer]) -> list[str]:
     """Return the edges that a reformat on the GPU is seen to read or write, and nothing else."""
     copied: dict[str, bool] = {}
     for layer in layers:

@@ -187,19 +187,23 @@ def weight_sizes(graph: Graph) -> dict[str, float]:
     return sizes
 
 
-def _has_other_sizes(table: RangeTable, graph: Graph) -> bool:
-    own = weight_sizes(graph) if table.sizes else {}
-    return any(
-        not math.isclose(own[key], table.sizes[key], rel_tol=_SAME_SIZE, abs_tol=1e-6)
-        for key in own.keys() & table.sizes.keys()
-    )
+def changed_weights(
+    first: Mapping[str, float], second: Mapping[str, float], tolerance: float = _SAME_SIZE
+) -> set[str]:
+    """Return the outputs of the nodes whose `weight_sizes` differ."""
+    return {
+        key[len(_SIZE) :].split("-", 2)[-1]
+        for key in first.keys() & second.keys()
+        if not math.isclose(first[key], second[key], rel_tol=tolerance, abs_tol=tolerance / 1e3)
+    }
 
 
 def check_table_fits(table: RangeTable, graph: Graph) -> None:
     """Refuse another model's table, given the graph as simplified but not yet rewritten."""
     needed = list({node.inputs[0].name: None for node in graph.find(where=is_weighted)})
     missing = [name for name in needed if name not in table.ranges]
-    if table.mark not in (None, model_mark(graph)) or _has_other_sizes(table, graph):
+    is_changed = table.sizes and changed_weights(table.sizes, weight_sizes(graph))
+    if is_changed or table.mark not in (None, model_mark(graph)):
         reason = "it was made for other weights"
     elif table.mark is None and missing and len(needed) - len(missing) <= max(len(needed) / 2, 1):
         reason = (

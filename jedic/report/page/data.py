@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 from collections import defaultdict
-from typing import Any, Iterable, Iterator, List, Mapping, Tuple
+from typing import Any, Iterable, Iterator, List, Mapping, Sequence, Tuple
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -31,11 +31,12 @@ def page_data(inspection: Inspection, findings: Findings) -> dict[str, Any]:
     rewrites, reasons = _by_layer(_rewrites(report)), _by_layer(_reasons(inspection))
     placed = {layer.index: layer for layer in report.layers}
     entries = []
-    for each in facts:
+    for before, each in zip([None, *facts], facts):
         layer, known = layers[each.index], placed.get(each.index)
         entry = {
             **vars(each),
             "name": layer.name,
+            "sources": _drawn_sources(each, before, layers),
             "shape": shape_text(each.output_shape),
             "device": each.devices or _COULD_RUN[each.dla],
             "precision": known.precision if known else inspection.precision,
@@ -44,7 +45,7 @@ def page_data(inspection: Inspection, findings: Findings) -> dict[str, Any]:
             "inputs": [*_inputs(layer)],
             "nodes": [*map(_node, layer.nodes)],
             "rewrites": rewrites[each.index],
-            "reasons": [*_place(each, inspection), *reasons[each.index]],
+            "reasons": [*_place(each, inspection, reasons[each.index])],
         }
         entries.append({**entry, **findings.get(each.index, {})})
     split = split_of(stages, report) if stages else ""
@@ -64,6 +65,15 @@ def page_data(inspection: Inspection, findings: Findings) -> dict[str, Any]:
             if x.role
         ],
     }
+
+
+def _drawn_sources(
+    facts: LayerFacts, before: LayerFacts | None, layers: Sequence[Layer]
+) -> list[int]:
+    """A layer without nodes, such as darknet's route, is drawn on the path that it stands for."""
+    if before is None or layers[before.index].nodes:
+        return facts.sources
+    return [before.index if source in before.sources else source for source in facts.sources]
 
 
 def _two_stages(split: str, target: str) -> str:
@@ -102,12 +112,13 @@ def _by_layer(notes: Iterable[Note]) -> dict[int, list[str]]:
     return found
 
 
-def _place(facts: LayerFacts, inspection: Inspection) -> Iterator[str]:
+def _place(facts: LayerFacts, inspection: Inspection, reasons: Sequence[str]) -> Iterator[str]:
     for index, stage in enumerate(inspection.stages):
         (first, last), devices = stage.layers, "+".join(stage.devices)
         if first <= facts.index <= last and devices in str(facts.devices).split(", "):
             yield f"It is in stage {index}, which runs on {devices} in {stage.precision}."
-    if facts.dla == "unsupported":
+    yield from reasons
+    if facts.dla == "unsupported" and not any(str(facts.reason) in each for each in reasons):
         yield f"The DLA cannot take it: {facts.reason}"
     elif facts.dla == "rewritten":
         yield f"The DLA takes it after a rewrite: {facts.reason}"

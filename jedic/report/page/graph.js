@@ -1,6 +1,8 @@
 // The graph: a box for each layer or closed fold, a bracket for each open fold, a line for each cut.
 
 const BRACKET = 20;
+const SCROLLBAR = 16;
+const LEAST_ZOOM = 0.75; // a graph that is wider still scrolls
 const drawn = { nodes: [], byPlace: [], edges: [], cuts: new Map() };
 
 // A bundle has no layer that was merged into another, so a stage may end at a number that is absent.
@@ -28,19 +30,21 @@ function visibleNodes() {
 
 function drawGraph() {
   const nodes = (drawn.nodes = visibleNodes());
-  const { edges, width, height } = layOut(nodes);
+  const { edges, width, height, spineX } = layOut(nodes);
   const open = folds.filter((fold) => fold.isOpen && isInSight(fold));
   const margin = GAP + BRACKET * (Math.max(largest(open.map(depthOf)), -1) + 1);
-  const whole = Math.max(width + margin + GAP, part("graph").clientWidth);
+  const room = part("graph").offsetWidth - SCROLLBAR;
+  const zoom = Math.min(Math.max(room / (width + margin + GAP), LEAST_ZOOM), 1);
+  const whole = Math.max(width + margin + GAP, room / zoom);
   const shift = margin + (whole - width - margin - GAP) / 2;
   drawn.edges = edges.map((points) => ({ points, element: drawEdge(points) }));
   drawn.cuts.clear();
   const boxes = [drawn.edges.map((edge) => edge.element), nodes.map(drawNode)];
   part("graph").replaceChildren(
-    svg("svg", { width: whole, height },
-      nodes.filter((node) => node.cutY).map((node) => drawCut(node, whole)),
-      open.map(drawBracket),
-      svg("g", { transform: `translate(${shift} 0)` }, ...boxes)));
+    svg("svg", { width: whole * zoom, height: height * zoom, viewBox: `0 0 ${whole} ${height}` },
+      svg("g", { transform: `translate(${shift} 0)` }, ...boxes),
+      nodes.filter((node) => node.cutY).map((node) => drawCut(node, whole, shift + spineX)),
+      open.map(drawBracket)));
   colourGraph();
   markGraph();
 }
@@ -75,7 +79,7 @@ function drawNode(node) {
   },
   svg("title", {}, fold ? "Click to unfold" : members[0].name),
   node.boxes,
-  svg("text", { class: "title", x: 7, y: 14 }, clip(title, 19)),
+  svg("text", { class: "title", x: 7, y: 14 }, clip(title, 18)),
   svg("text", { class: "note", x: 7, y: 28 }, clip(note, 21)));
   return node.element;
 }
@@ -91,13 +95,14 @@ function drawBracket(fold) {
       `\u2212 ${titleOf(fold)}`));
 }
 
-function drawCut({ cut, cutY }, width) {
+function drawCut({ cut, cutY }, width, spineX) {
   const isMade = madeCuts.has(cut);
   const crossing = known(cut.cut_bytes) ? `, ${bytes(cut.cut_bytes)}` : "";
   const element = svg("g", { class: isMade ? "cut made" : "cut", click: () => select({ cut }) },
     svg("rect", { y: cutY - CUT_ROOM / 2, width, height: CUT_ROOM }),
     svg("line", { x2: width, y1: cutY, y2: cutY }),
-    svg("text", { x: 8, y: cutY - 5 }, `${isMade ? "cut" : "cheap cut"}: layer${cut.index}${crossing}`));
+    svg("text", { x: spineX, y: cutY + 4, "text-anchor": "middle" },
+      `${isMade ? "cut" : "cheap cut"}: layer${cut.index}${crossing}`));
   drawn.cuts.set(cut, element);
   return element;
 }

@@ -40,6 +40,13 @@ function layOut(nodes) {
     if (node.cut) cutRows.set((floor = rows.length), node);
   }
 
+  // The longest path runs straight down, or the drawing would wander off to one side.
+  const deepest = (among) => among.reduce((a, b) => (b.row >= a.row ? b : a), among[0]);
+  const spine = deepest(nodes);
+  for (let item = spine; item; item = deepest(item.above.filter((x) => x.width)) ?? item.above[0]) {
+    item.isSpine = true;
+  }
+
   let y = BOX.height / 2 + GAP;
   rows.forEach((items, row) => {
     if (cutRows.has(row)) {
@@ -48,8 +55,11 @@ function layOut(nodes) {
     }
     for (const item of items) item.y = y;
     y += ROW;
-    // An item goes under those that it reads. Of two under one source, a lane goes to the right.
-    items.sort((a, b) => middle(a, a.above) - middle(b, b.above) || b.width - a.width);
+    // An item goes under those that it reads. Of those under one source, boxes go to the left of
+    // the longest path, and lanes to its right.
+    const side = (item) => (item.isSpine ? 0 : item.width ? -1 : 1);
+    const under = (item) => (item.isSpine ? 0 : Math.round(middle(item, item.above)));
+    items.sort((a, b) => under(a) - under(b) || side(a) - side(b));
     spread(items, "above");
   });
   for (let sweep = 0; sweep < SWEEPS; sweep++) {
@@ -59,7 +69,8 @@ function layOut(nodes) {
   const all = rows.flat();
   const left = smallest(all.map((item) => item.x - item.width / 2));
   for (const item of all) item.x -= left;
-  return { edges, width: largest(all.map((item) => item.x + item.width / 2)), height: y };
+  const width = largest(all.map((item) => item.x + item.width / 2));
+  return { edges, width, height: y, spineX: spine.x };
 }
 
 // Boxes line up with boxes, and lanes with lanes, so that both run straight.
@@ -77,8 +88,9 @@ function spread(items, side) {
   const offsets = items.map((item, place) => {
     offset += place ? (items[place - 1].width + item.width) / 2 + GAP : 0;
     const isLed = item[side].some((other) => other.width === item.width);
-    const weight = (item.width ? 1 : 0.02) * (isLed ? 1 : 0.1);
-    pools.push({ weight, pull: weight * (middle(item, item[side]) - offset), count: 1 });
+    const weight = item.isSpine ? 1e6 : (item.width ? 1 : 0.02) * (isLed ? 1 : 0.1);
+    const wanted = item.isSpine ? 0 : middle(item, item[side]);
+    pools.push({ weight, pull: weight * (wanted - offset), count: 1 });
     const at = (pool) => pool.pull / pool.weight;
     while (pools.length > 1 && at(pools.at(-2)) > at(pools.at(-1))) {
       const last = pools.pop();

@@ -89,13 +89,14 @@ function drawPlots() {
     ? [["ms for each layer: ", ink(0, "measured"), " and ", ink(1, "estimated")],
       ofLayers(["measured_ms", "estimated_ms"])]
     : [[`Estimated ms for each layer${data.is_placed ? "" : ", on the GPU"}`], ofLayers(["estimated_ms"])];
+  const isPlan = !has("snr_db") && !has("measured_ms"); // a measurement's page keeps to that
   const wanted = [
     has("snr_db") && [["SNR after each layer, in dB"], ofLayers(["snr_db"], true)],
     has("sensitivity") && [["Sensitivity to INT8"], ofLayers(["sensitivity"])],
-    (has("measured_ms") || has("estimated_ms")) && times,
-    has("cut_bytes") && [["Bytes that cross a cut"],
+    !has("snr_db") && (has("measured_ms") || has("estimated_ms")) && times,
+    isPlan && has("cut_bytes") && [["Bytes that cross a cut"],
       (width) => alongTheLayers(width, ["cut_bytes"], amount, (cut) => ({ cut }))],
-    data.candidates.length > 1 && [["Estimated images/s against loss"], trade],
+    isPlan && data.candidates.length > 1 && [["Estimated images/s against loss"], trade],
   ].filter(Boolean);
   markers = [];
   const figures = wanted.map(([title]) => html("figure", {}, html("figcaption", {}, title)));

@@ -1,12 +1,12 @@
 // The table of layers, which sorts by any column and shows only what the search finds.
 
 const columns = [
-  { key: "index", heading: "layer", width: 62, format: String },
+  { key: "index", heading: "layer", width: 54, format: String },
   { key: "name", heading: "name" },
-  { key: "type", heading: "type", width: 96 },
-  { key: "device", heading: "device", width: 84 },
-  { key: "precision", heading: "precision", width: 76 },
-  ...quantities.map((quantity) => ({ ...quantity, width: 22 + 7 * quantity.heading.length })),
+  { key: "type", heading: "type", width: 98 },
+  { key: "device", heading: "device", width: 76 },
+  { key: "precision", heading: "precision", width: 72 },
+  ...quantities.map((quantity) => ({ ...quantity, width: Math.max(18 + 6 * quantity.heading.length, 58) })),
 ];
 const sorting = { column: columns[0], sign: 1 };
 const rowOf = new Map();
@@ -31,7 +31,7 @@ function drawTable() {
   }
   const head = html("thead", {}, html("tr", {}, columns.map((column) => column.cell)));
   const table = html("table", {}, head, tableBody);
-  table.style.minWidth = `${sum(columns.map((column) => column.width ?? 130))}px`;
+  table.style.minWidth = `${sum(columns.map((column) => column.width ?? 100))}px`;
   part("table").append(table);
   colourTable();
   fillTable();

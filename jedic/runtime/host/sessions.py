@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Mapping, MutableMapping, Sequence
@@ -14,6 +15,7 @@ from jedic.files import utf8_path
 from jedic.runtime.host.libraries import FATAL_ONLY, import_onnxruntime
 
 _PROVIDERS = ["CPUExecutionProvider"]
+_TIMED = "_kernel_time"  # ends the name of a kernel's event in a profile
 # In 1.19, JetPack 5's release, it changes the mean of a Pad and an AveragePool.
 _FAULTY_OPTIMIZERS = ["Pad_Fusion"]
 
@@ -27,7 +29,8 @@ class Session:
 
     With `simulate`, Q/DQ nodes only round, and what lies between them is computed in float.
     Otherwise ONNX Runtime swaps in integer kernels of its own, which TensorRT's do not resemble.
-    Without `keep_memory`, a run gives back what it allocated.
+    Without `keep_memory`, a run gives back what it allocated. With `profile`, a folder, each
+    kernel is timed.
     """
 
     def __init__(
@@ -39,6 +42,7 @@ class Session:
         simulate: bool = False,
         keep_memory: bool = True,
         plugins: Sequence[str] = (),
+        profile: Path | None = None,
     ) -> None:
         onnxruntime = import_onnxruntime()
         options = onnxruntime.SessionOptions()
@@ -48,6 +52,8 @@ class Session:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.add_session_config_entry("session.disable_quant_qdq", str(int(simulate)))
         options.enable_cpu_mem_arena = keep_memory
+        if profile is not None:
+            options.enable_profiling, options.profile_file_prefix = True, str(profile / "kernels")
         if not optimize:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         try:
@@ -70,6 +76,15 @@ class Session:
             return dict(zip(self._outputs, self._session.run(None, feed)))
         except Exception as error:
             raise JedicError(f"ONNX Runtime failed: {first_line(error)}") from None
+
+    def end_profile(self) -> list[tuple[str, str, float]]:
+        """Return the name, the operator and the ms of each kernel of each run so far."""
+        text = Path(self._session.end_profiling()).read_text(encoding="utf-8", errors="replace")
+        return [
+            (event["name"][: -len(_TIMED)], event["args"]["op_name"], event["dur"] / 1e3)
+            for event in json.loads(text, strict=False)
+            if event["name"].endswith(_TIMED)
+        ]
 
     def run_into(self, arrays: MutableMapping[str, Array]) -> None:
         """Read the inputs from `arrays`, and write each output into its array there.

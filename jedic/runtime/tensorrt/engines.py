@@ -7,7 +7,7 @@ import threading
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ContextManager, Mapping, Sequence
+from typing import Any, Callable, ContextManager, Mapping, Sequence
 
 import msgspec
 import numpy as np
@@ -99,6 +99,12 @@ def deserialize(library: Library, plan: bytes | memoryview, device: str) -> Any:
     return engine
 
 
+def describe(library: Library, engine: Any) -> str:
+    """Return the inspector's JSON. In 8.5 an inspector must go before its engine does."""
+    json_format = library.trt.LayerInformationFormat.JSON
+    return str(engine.create_engine_inspector().get_engine_information(json_format))
+
+
 class Engine(CudaProgram):
     """With CUDA graphs each slot has a context, and those of one stream share their activations."""
 
@@ -138,6 +144,19 @@ class Engine(CudaProgram):
                 self._activations[stream] = self._heap.allocate(nbytes)
             context.give_memory(self._activations[stream], nbytes)
         return context.enqueue
+
+    def profile(self, report: Callable[[str, float], None]) -> None:
+        """Have each later run wait for its kernels, and report the name and the ms of each."""
+
+        class Profiler(self._library.trt.IProfiler):  # type: ignore[misc, name-defined]
+            def report_layer_time(self, layer_name: str, ms: float) -> None:
+                report(layer_name, ms)
+
+        for context in self._contexts:
+            context.attach(Profiler())
+
+    def description(self) -> str:
+        return describe(self._library, self._engine)
 
     def close(self) -> None:
         while self._contexts:
@@ -193,9 +212,14 @@ class _Context:
     ) -> None:
         self._library, self._context, self._stream, self._turn = library, context, stream, turn
         self._bound: dict[str, int] = {}
+        # A plan holds each kernel's details. To send them to NVTX would slow every launch.
+        context.nvtx_verbosity = library.trt.ProfilingVerbosity.LAYER_NAMES_ONLY
         self._allocators = {name: _new_allocator(library.trt) for name in unsized}
         for name, allocator in self._allocators.items():
             context.set_output_allocator(name, allocator)
+
+    def attach(self, profiler: Any) -> None:
+        self._context.profiler = profiler
 
     def give_memory(self, address: int, nbytes: int) -> None:
         self._library.give_memory(self._context, address, nbytes)

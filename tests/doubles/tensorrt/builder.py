@@ -6,7 +6,7 @@ import numpy as np
 
 from tests.doubles.tensorrt.binding import Field, only, start_cuda
 from tests.doubles.tensorrt.objections import objection
-from tests.doubles.tensorrt.placement import place
+from tests.doubles.tensorrt.placement import fuse, place
 
 
 class ILogger:
@@ -101,7 +101,7 @@ class Builder:
             "version": self._trt.__version__,
             "core": config.DLA_core,
             "edges": edges,
-            "layers": place(self._trt, network, config, edges) if on_dla else [],
+            "layers": (place if on_dla else fuse)(self._trt, network, config, edges),
             "detailed": getattr(config.profiling_verbosity, "name", "") == "DETAILED",
             "flags": sorted(config._flags),
             "pools": config._pools,

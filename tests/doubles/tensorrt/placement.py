@@ -1,9 +1,12 @@
-"""Where the layers of a DLA plan run, as the inspector and the log tell it."""
+"""A plan's kernels and loadables, as the inspector, the log and the profiler tell them."""
 
 from itertools import groupby
 
 _NOT_ON_THE_DLA = {"Softplus", "Div", "Exp", "Erf", "NonZero", "Gather", "GlobalAveragePool"}
 _NOT_ON_THE_DLA |= {"ArgMax", "GatherElements", "Pad", "TopK", "SHAPE"}
+KERNEL_MS, REFORMAT_MS, LOADABLE_MS, LAUNCH_MS = 0.25, 0.0625, 4.0, 0.0078125
+
+_OPENS_A_KERNEL = {"Conv", "Gemm", "MatMul", "MaxPool", "Resize", "Concat"}
 _NO_LAYER = {"Cast", "QuantizeLinear", "DequantizeLinear", "CONSTANT", "SHUFFLE"}  # once folded
 
 
@@ -43,11 +46,8 @@ def place(trt, network, config, edges):
         add(*(compiled if version >= (11,) else (name, kind)), nodes)
 
     inner = {name: f"{name} copy" if x["format"] == "LINEAR" else name for name, x in edges.items()}
-    for name in edges:
-        if inner[name] != name:
-            ends = [[name], [inner[name]]]
-            add(f"{name} to nvm", "Reformat", (), *(ends if name in inputs else ends[::-1]))
-        add(f"{name} copy finish", "FinishNvmRegion", reads=[inner[name]])
+    for name in (name for name in inputs if inner[name] != name):
+        add(f"{name} to nvm", "Reformat", (), [name], [inner[name]])
     for layer in (layer for layer in network._layers if layer._op == "Cast"):
         on_gpu(layer.name, "Cast", [layer.name])
     for moved, layers in runs(trt._controls, network, config):
@@ -63,4 +63,37 @@ def place(trt, network, config, edges):
             for name in names if version >= (10,) else ():
                 trt._log("INFO", f"[DlaLayer] CONVOLUTION: {name}")
         trt._log("INFO", f"[{'Gpu' if moved else 'Dla'}Layer] {placed[-1]['Name']}")
+    for name in edges:
+        if inner[name] != name and name not in inputs:
+            add(f"{name} from nvm", "Reformat", (), [inner[name]], [name])
+    for name in edges:
+        add(f"{name} copy finish", "FinishNvmRegion", reads=[inner[name]])
     return placed
+
+
+def fuse(trt, network, config, edges):
+    """Describe a GPU plan, whose kernels each take in what follows them, even of another layer."""
+    version, kernels = trt._controls.version, []
+    for layer in (layer for layer in network._layers if layer._op not in _NO_LAYER):
+        kernels += [[]] if layer._op in _OPENS_A_KERNEL or not kernels else []
+        kernels[-1].append(layer.name)
+    described = []
+    for number, (first, *rest) in enumerate(kernels):
+        name, kind = first + f" + PWN({', '.join(rest)})" * bool(rest), "CaskConvolution"
+        if version >= (11,):
+            name, kind = f"__myl_Conv_myl0_{number}", "kgen"
+        described.append({"Name": name, "LayerType": kind})
+        if version >= (8, 6):
+            described[-1]["Metadata"] = "\x1e".join(f"[ONNX Layer: {x}]" for x in (first, *rest))
+    name = f"Reformatting CopyNode for Input Tensor 0 to {described[0]['Name'] if kernels else ''}"
+    return [{"Name": name, "LayerType": "Reformat"}, *described]
+
+
+def profile(layers):
+    """As in NVIDIA/TensorRT issue 3143, a loadable's time goes to the kernel that waits for it."""
+    waiting = 0
+    for layer in layers:
+        own = {"DLA": LAUNCH_MS, "FinishNvmRegion": 0, "Reformat": REFORMAT_MS}
+        is_kernel = layer["LayerType"] not in ("DLA", "FinishNvmRegion")
+        yield layer["Name"], own.get(layer["LayerType"], KERNEL_MS) + waiting * is_kernel
+        waiting = LOADABLE_MS * (layer["LayerType"] == "DLA")

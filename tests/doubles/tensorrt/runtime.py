@@ -11,6 +11,7 @@ import onnxruntime
 
 from tests.doubles.gpu import Refused, Resource, Work
 from tests.doubles.tensorrt.binding import Field, only, start_cuda
+from tests.doubles.tensorrt.placement import profile
 
 _TYPES = {"FLOAT": "f4", "HALF": "f2", "INT8": "i1", "UINT8": "u1", "INT32": "i4", "INT64": "i8"}
 _GRAPH_TYPES = {"float": "f4", "float16": "f2"}
@@ -19,6 +20,10 @@ _ACTIVATION_BYTES = 1024
 
 
 class IOutputAllocator:
+    _for_subclassing = True
+
+
+class IProfiler:
     _for_subclassing = True
 
 
@@ -129,6 +134,8 @@ class ICudaEngine:
 
 class IExecutionContext:
     device_memory = Field()
+    nvtx_verbosity = Field()
+    profiler = Field()
 
     def __init__(self, engine, own_memory):
         self._engine, self._gpu = engine, self._trt._controls.gpu
@@ -181,6 +188,8 @@ class IExecutionContext:
                 self._enqueue(self._gpu.stream(stream_handle))
         except Refused as error:
             return bool(self._trt._log("ERROR", f"Error Code 1: Cuda Runtime ({error})"))
+        for name, ms in profile(self._engine._header["layers"]) if self.profiler else ():
+            self.profiler.report_layer_time(name, ms)
         return True
 
     def _take_a_turn(self, controls):
@@ -195,6 +204,8 @@ class IExecutionContext:
         gpu, controls, device = self._gpu, self._trt._controls, self._engine._device
         session, ports = self._engine._session, self._engine._ports
         unsized = [name for name, port in ports.items() if -1 in port["shape"]]
+        if stream.captured is not None and self.profiler:
+            gpu.fault("a profiler waits for its kernels, which a capture forbids")
         if stream.captured is not None and (device != "gpu" or unsized or not controls.capturable):
             stream.captured.append(None)
             if controls.capturable:

@@ -59,7 +59,8 @@ def test_a_sound_classifier_stays_int8_and_the_budget_is_printed(build, cli, cou
     assert (report.accuracy.measure, report.accuracy.budget) == (measure, 0.1)
     shown = cli("inspect", bundle.path).out
     assert "within a budget of 0.1." in shown
-    assert "jedic run BUNDLE IMAGES --annotations" in shown
+    assert "jedic compare or jedic run --annotations" in shown
+    assert f"Most sensitive layers, worst first: {report.accuracy.worst_layers[0]}" in shown
 
 
 def test_max_loss_raises_the_budget(build):
