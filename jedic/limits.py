@@ -16,6 +16,7 @@ STREAMS = 64
 BUFFERS = 256
 WORKERS = 256
 BATCH = 4096
+INT8_LEVELS = 127  # on each side of zero
 WORKSPACE_MIB = 2**24
 
 

@@ -20,6 +20,7 @@ from jedic.bundle.manifest import TASK, Manifest, TensorSpec
 from jedic.bundle.reader import Bundle, is_bundle
 from jedic.errors import InputError
 from jedic.ir import Graph
+from jedic.ir.graph import FACTORS
 from jedic.ir.nodes import is_op, writes
 from jedic.models import Model, is_darknet, load_model, model_name
 from jedic.models.bundles import join_stages
@@ -60,9 +61,8 @@ class Side:
         )
         if manifest.calibration_cache is not None:
             self.graph = _after_resizing(join_stages(source, quantized=True), manifest)
-            self.int8 = (
-                read_table(source.path / manifest.calibration_cache, self.graph) or self.int8
-            )
+            cache = source.path / manifest.calibration_cache
+            self.int8 = read_table(cache, self.graph) or self.int8
 
     @cached_property
     def tensors(self) -> dict[str, gs.Variable]:
@@ -81,6 +81,10 @@ class Side:
             for reader in whole.outputs
             if is_op(reader, "DequantizeLinear")
         }
+
+    @cached_property
+    def _before_rounding(self) -> dict[str, str]:
+        return {after: before for before, after in self.rounded.items()}
 
     @cached_property
     def is_quantized(self) -> bool:
@@ -106,10 +110,14 @@ class Side:
 
     def gains(self, name: str) -> Array | None:
         """Return what equalization has multiplied a tensor's channels by, if by anything."""
-        factors, tensor = self.int8.factors.get(name), self.tensors.get(name)
-        if factors is None or tensor is None or len(factors) != channel_count(tensor):
+        tables = self.int8.factors, self.manifest.metadata.get(FACTORS, {})
+        key = self._before_rounding.get(name, name) if self.is_quantized else name
+        if not (found := [table[key] for table in tables if key in table]):
             return None
-        return along(factors, channel_axis(tensor), len(tensor.shape)).astype(np.float32)
+        tensor = self.tensors[name]
+        if any(len(factors) != channel_count(tensor) for factors in found):
+            return None
+        return along(np.prod(found, 0, np.float32), channel_axis(tensor), len(tensor.shape))
 
     def unscaled(self, name: str, values: Array) -> Array:
         return values if (gains := self.gains(name)) is None else values / gains

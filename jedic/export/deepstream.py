@@ -33,10 +33,10 @@ from jedic.ir import Graph
 from jedic.ir.nodes import PRECISION, is_float
 from jedic.mapping import Assignment
 from jedic.models import load
+from jedic.models.calibration_cache import write_cache
 from jedic.overwriting import claim_name
 from jedic.passes.embed.deepstream import add_head, add_tail, needs_head
 from jedic.passes.embed.driver import name_outputs
-from jedic.passes.int8.cache import write_cache
 from jedic.passes.int8.scheme import RANGES
 from jedic.passes.lowering import lower
 from jedic.passes.partition.stages import StageGraph

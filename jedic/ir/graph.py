@@ -53,6 +53,7 @@ from jedic.ir.wire import write_model
 
 OPSET = 17  # the newest that every JetPack from 5.1 parses
 CONFIGURATION = "configuration"  # in the metadata: what the files beside the model say
+FACTORS = "channel_factors"  # likewise: by tensor, what equalization multiplied its channels by
 # The metadata that says how to decode them.
 _ABOUT_OUTPUTS = (TASK, "centernet", "class_names", "darknet")
 _LAYER = re.compile(r"(?i)(?:layer ?)?(-?[0-9]{1,9})")
@@ -513,6 +514,13 @@ class Graph:
             for source in sources.values():
                 if not any(t.outputs or self.is_output(t) for t in source.outputs):
                     waiting.append((source, []))
+
+
+def record_factors(graph: Graph, factors: Mapping[str, Array]) -> None:
+    """Keep them with a graph that has no calibration cache, so that its tensors can be compared."""
+    earlier = graph.metadata.get(FACTORS, {})
+    combined = {name: (own * earlier.get(name, 1)).tolist() for name, own in factors.items()}
+    graph.metadata[FACTORS] = {**earlier, **combined}
 
 
 def require_graph(given: object) -> None:

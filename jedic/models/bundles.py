@@ -9,8 +9,10 @@ import onnx
 from jedic.bundle.reader import Bundle
 from jedic.ir import Graph
 from jedic.ir.cloning import Cloner
+from jedic.ir.graph import record_factors
 from jedic.ir.names import make_names_unique
 from jedic.ir.nodes import DEVICE, PRECISION, STAGE
+from jedic.models.calibration_cache import read_cache, read_factors
 from jedic.models.onnx import load_onnx
 
 
@@ -22,6 +24,8 @@ def load_bundle(bundle: Bundle) -> Graph:
         for tag in (DEVICE, PRECISION, STAGE):
             node.attrs.pop(tag, None)
     graph.metadata = copy.deepcopy(bundle.manifest.metadata)
+    if (cache := bundle.manifest.calibration_cache) is not None:
+        record_factors(graph, read_factors(read_cache(bundle.path / cache)))
     return graph
 
 

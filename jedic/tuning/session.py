@@ -35,8 +35,8 @@ from jedic.errors import InputError, choose
 from jedic.files import StrPath, cannot_write, locked, sha256, walk_files
 from jedic.mapping import Mapping, default_buffers
 from jedic.models import Model, model_name
+from jedic.models.calibration_cache import is_cache
 from jedic.options import AUTO, OF_STAGES, Options
-from jedic.passes.int8.cache import is_cache
 from jedic.passes.int8.fp16_fallback import OverBudget
 from jedic.runtime.machine import this_target
 from jedic.search.costs import InFlight

@@ -109,6 +109,8 @@ def test_equalized_tensors_are_compared_in_the_models_own_scale(shapes, int8, ph
     assert all(12 < layer.snr_db < 60 for layer in found.layers)
     assert len(found.layers) == sum(bool(layer.nodes) for layer in shapes.layers)
     assert found.flags.startswith("--fp16-fallback ")
+    as_a_graph = jedic.compare(shapes, jedic.load(int8), photos, limit=2)
+    assert min(layer.snr_db for layer in as_a_graph.layers) > 12
 
 
 def test_the_flag_that_is_named_recovers_more_than_other_layers_do(build, cli):

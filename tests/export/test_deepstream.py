@@ -9,7 +9,7 @@ import jedic
 from jedic.apps.evaluation.shapes import write_dataset
 from jedic.apps.tasks.preprocessing import IMAGENET
 from jedic.export.deepstream import export_deepstream
-from jedic.passes.int8.cache import read_cache
+from jedic.models.calibration_cache import read_cache
 from jedic.runtime.host.sessions import Session
 from tests.apps.forms import FORMS
 from tests.doubles import deepstream

@@ -11,8 +11,8 @@ import jedic
 from jedic.errors import InputError
 from jedic.ir.nodes import PRECISION, layer_of
 from jedic.jedi import compile_config
+from jedic.models.calibration_cache import read_cache
 from jedic.models.darknet.tkdnn_layers import tkdnn_layers
-from jedic.passes.int8.cache import read_cache
 from tests.jedi.writing import write_config
 from tests.models.darknet.folders import write_tkdnn_folder
 from tests.models.darknet.naive import Naive

@@ -8,9 +8,10 @@ from typing import Callable
 import numpy as np
 
 from jedic.arrays import Array
+from jedic.limits import INT8_LEVELS
 
 BINS = 4096
-LEVELS = 127
+LEVELS = INT8_LEVELS
 _MOST_SAMPLES = 2**17  # of one tensor in one batch; its maximum is always exact
 
 

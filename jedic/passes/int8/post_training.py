@@ -14,7 +14,7 @@ from jedic.apps.tasks.sources import Preprocess
 from jedic.bundle.report import Report
 from jedic.errors import InputError, choose, listed
 from jedic.ir import Graph
-from jedic.ir.graph import require_graph
+from jedic.ir.graph import record_factors, require_graph
 from jedic.ir.nodes import PRECISION, layer_of
 from jedic.options import Options
 from jedic.passes.fp16.casts import widen_to_float32
@@ -138,7 +138,8 @@ def quantize(
         fallback = keep_to_the_budget(
             quantizer, sensitivities, Prices(graph), None, settings, report
         )
-        quantizer.apply(graph, device_of, fallback, report, weights=True)
+        table = quantizer.apply(graph, device_of, fallback, report, weights=True)
+    record_factors(graph, table.factors)
     insert_qdq(graph, device_of)
     del graph.metadata[RANGES]  # the nodes say it all now
     for node in graph.find(where=lambda node: node.attrs.get(PRECISION) == "fp16"):

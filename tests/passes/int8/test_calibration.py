@@ -5,7 +5,7 @@ import pytest
 
 from jedic import InputError
 from jedic.ir import observing
-from jedic.passes.int8.cache import read_cache, write_cache
+from jedic.models.calibration_cache import read_cache, write_cache
 from jedic.passes.int8.histograms import METHODS, Histogram
 from tests.graphs import assert_same, feed, load, noise, random_model
 

@@ -9,7 +9,7 @@ from jedic.apps.tasks.registry import open_application
 from jedic.arrays import relative_error
 from jedic.ir.nodes import PRECISION, producer
 from jedic.ir.observing import Observer
-from jedic.passes.int8.cache import read_cache
+from jedic.models.calibration_cache import read_cache
 from jedic.passes.int8.scheme import RANGES
 from tests.graphs import (
     assert_same,
