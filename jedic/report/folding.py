@@ -9,7 +9,7 @@ import numpy as np
 from jedic.arrays import Array
 
 _LONGEST = 256  # layers in a block
-_FEWEST = 4  # layers that are worth a fold
+_FEWEST = 6  # layers that are worth a fold
 _OWN_FOLD = 6  # layers, from which each block of a run folds by itself too
 
 

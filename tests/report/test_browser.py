@@ -91,7 +91,7 @@ def work(page, operator):
 
     before = colours(page)
     page.select_option("#colour", "estimated_ms")
-    assert len(set(colours(page))) > 5 > len(set(before))
+    assert len(set(colours(page))) > 4 > len(set(before))
 
 
 def test_yolov4(cli, visit):

@@ -45,10 +45,10 @@ def test_a_graph_a_bundle_and_a_comparison_show_themselves(compiled, model):
     ("kinds", "folds"),
     [
         ("abcdefg", []),
-        ("xaaay", []),
+        ("xababy", []),
         ("xababababy", [(1, 9, 4)]),
-        ("ababxcccc", [(0, 4, 2), (5, 9, 4)]),
-        ("xaaaayxaaaay", [(0, 12, 2), (0, 6, 1), (1, 5, 4), (6, 12, 1), (7, 11, 4)]),
+        ("abcabcxdddddd", [(0, 6, 2), (7, 13, 6)]),
+        ("xaaaaaaxaaaaaa", [(0, 14, 2), (0, 7, 1), (1, 7, 6), (7, 14, 1), (8, 14, 6)]),
     ],
 )
 def test_repeated_blocks_fold_and_so_does_what_repeats_inside_them(kinds, folds):

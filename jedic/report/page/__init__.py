@@ -73,7 +73,7 @@ def page(
 <title>{escape(title)}</title>
 <style>{_source("page.css")}</style>
 <header>
-<div id="summary">{"".join(_summary(summary))}</div>
+<div id="summary">{"".join(_summary(summary, is_brief=findings is None))}</div>
 <div id="plots"></div>
 </header>
 {"".join(_figures(figures))}
@@ -88,13 +88,16 @@ def _source(name: str) -> str:
     return Path(__file__).with_name(name).read_text(encoding="utf-8")
 
 
-def _summary(text: Text) -> Iterator[str]:
-    """The first line is the heading. What follows the last table waits behind a click."""
+def _summary(text: Text, *, is_brief: bool) -> Iterator[str]:
+    """The first line is the heading. In brief, what follows the first table waits for a click."""
     heading, *blocks = (block for block in text if not isinstance(block, Hint))
-    tables = [place for place, block in enumerate(blocks) if isinstance(block, Table)]
-    end = tables[-1] + 1 if tables else len(blocks)
+    subject, colon, verdict = map(escape, str(heading).partition(": "))
+    yield f"<h1>{subject}{colon}<span>{verdict}</span></h1>"
+    ends = (
+        place + 1 for place, block in enumerate(blocks) if is_brief and isinstance(block, Table)
+    )
+    end = next(ends, len(blocks))
     warnings = [x for x in blocks[end:] if isinstance(x, str) and x.startswith("Warning")]
-    yield f"<h1>{escape(str(heading))}</h1>"
     yield from map(_block, [*blocks[:end], *warnings])
     if rest := [block for block in blocks[end:] if block not in warnings]:
         yield f"<details><summary>More</summary>{''.join(map(_block, rest))}</details>"

@@ -59,8 +59,10 @@ const quantities = [
 ].filter(({ key }) => layers.some((layer) => layer[key]));
 
 const categories = [
-  { key: "device", name: data.is_placed ? "device" : "device (where it could run)" },
-  { key: "precision", name: "precision" },
+  data.is_placed
+    ? { key: "device", name: "device", heading: "device" }
+    : { key: "device", name: "device (where it could run)", heading: "could run on" },
+  { key: "precision", name: "precision", heading: "precision" },
 ];
 
 const CATEGORY_COLOURS = {
@@ -79,28 +81,30 @@ function valueOf(members, { key, total }) {
   return total ? total(values) : values.every((value) => value === values[0]) ? values[0] : "mixed";
 }
 
-// Return the colours for these values under the current colouring, and their legend.
-function palette(values) {
-  const { total, format, lowIsBad } = state.colouring;
+// Return the colour of any group of layers under the current colouring, and the legend. A fold
+// takes its worst layer's, so that one scale serves the graph and the table.
+function palette() {
+  const { key, total, format, lowIsBad } = state.colouring;
+  const values = layers.map((layer) => layer[key]).filter(known);
   const swatch = (background, more = "") => {
     const box = html("span", { class: `swatch ${more}` });
     box.style.background = background;
     return box;
   };
-  values = values.filter(known);
   if (!total) {
     const keys = [...new Set(values)].map((x) => html("span", {}, swatch(categoryColour(x)), x));
-    return { colour: categoryColour, legend: keys };
+    return { colour: (members) => categoryColour(valueOf(members, { key })), legend: keys };
   }
   // An SNR above 60 dB is no error to speak of, and would wash out the differences below it.
   const good = lowIsBad ? Math.min(largest(values), 60) : 0;
   const bad = lowIsBad ? Math.min(smallest(values), good - 1) : largest(values);
   const share = (value) => Math.max((value - good) / (bad - good || 1), 0);
   const scale = swatch(`linear-gradient(to right, ${[0, 0.5, 1].map(ramp)})`, "ramp");
-  return {
-    colour: (value) => (known(value) ? ramp(share(value)) : NEUTRAL),
-    legend: [html("span", {}, format(good), scale, format(bad))],
+  const colour = (members) => {
+    const worst = valueOf(members, { key, total: lowIsBad ? smallest : largest });
+    return known(worst) ? ramp(share(worst)) : NEUTRAL;
   };
+  return { colour, legend: [html("span", {}, format(good), scale, format(bad))] };
 }
 
 const membersOf = (fold) => layers.slice(fold.start, fold.stop);

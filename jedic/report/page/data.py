@@ -44,7 +44,7 @@ def page_data(inspection: Inspection, findings: Findings) -> dict[str, Any]:
             "sensitivity": known.sensitivity if known else None,
             "inputs": [*_inputs(layer)],
             "nodes": [*map(_node, layer.nodes)],
-            "rewrites": rewrites[each.index],
+            "rewrites": rewrites[each.index] or [str(each.reason)] * (each.dla == "rewritten"),
             "reasons": [*_place(each, inspection, reasons[each.index])],
         }
         entries.append({**entry, **findings.get(each.index, {})})
@@ -121,7 +121,7 @@ def _place(facts: LayerFacts, inspection: Inspection, reasons: Sequence[str]) ->
     if facts.dla == "unsupported" and not any(str(facts.reason) in each for each in reasons):
         yield f"The DLA cannot take it: {facts.reason}"
     elif facts.dla == "rewritten":
-        yield f"The DLA takes it after a rewrite: {facts.reason}"
+        yield "The DLA takes it after a rewrite."
     elif facts.dla == "native":
         yield "The DLA takes it as it is."
 

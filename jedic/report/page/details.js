@@ -13,7 +13,7 @@ const section = (title, lines) =>
 function figuresOf(members) {
   return [...categories, ...quantities].flatMap((column) => {
     const value = valueOf(members, column);
-    return known(value) ? [[column.heading ?? column.key, column.format?.(value) ?? value]] : [];
+    return known(value) ? [[column.heading, column.format?.(value) ?? value]] : [];
   });
 }
 

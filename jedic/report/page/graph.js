@@ -79,7 +79,7 @@ function drawNode(node) {
   },
   svg("title", {}, fold ? "Click to unfold" : members[0].name),
   node.boxes,
-  svg("text", { class: "title", x: 7, y: 14 }, clip(title, 18)),
+  svg("text", { class: "title", x: 7, y: 14 }, clip(title, 17)),
   svg("text", { class: "note", x: 7, y: 28 }, clip(note, 21)));
   return node.element;
 }
@@ -108,11 +108,10 @@ function drawCut({ cut, cutY }, width, spineX) {
 }
 
 function colourGraph() {
-  const values = drawn.nodes.map((node) => valueOf(node.members, state.colouring));
-  const { colour, legend } = palette(values);
-  drawn.nodes.forEach((node, place) => {
-    for (const box of node.boxes) box.setAttribute("fill", colour(values[place]));
-  });
+  const { colour, legend } = palette();
+  for (const { boxes, members } of drawn.nodes) {
+    for (const box of boxes) box.setAttribute("fill", colour(members));
+  }
   part("legend").replaceChildren(...legend);
 }
 

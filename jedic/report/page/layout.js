@@ -30,7 +30,7 @@ function layOut(nodes) {
       if (!lanes.has(source)) lanes.set(source, [source]);
       const lane = lanes.get(source);
       while (source.row + lane.length < node.row) {
-        lane.push(put({ width: 0 }, source.row + lane.length));
+        lane.push(put({ width: 0, source }, source.row + lane.length));
         link(lane.at(-2), lane.at(-1));
       }
       const points = [...lane.slice(0, node.row - source.row), node];
@@ -41,11 +41,10 @@ function layOut(nodes) {
   }
 
   // The longest path runs straight down, or the drawing would wander off to one side.
-  const deepest = (among) => among.reduce((a, b) => (b.row >= a.row ? b : a), among[0]);
+  const depth = (item) => (item.source ?? item).row;
+  const deepest = (among) => among.reduce((a, b) => (depth(b) >= depth(a) ? b : a), among[0]);
   const spine = deepest(nodes);
-  for (let item = spine; item; item = deepest(item.above.filter((x) => x.width)) ?? item.above[0]) {
-    item.isSpine = true;
-  }
+  for (let item = spine; item; item = deepest(item.above)) item.isSpine = true;
 
   let y = BOX.height / 2 + GAP;
   rows.forEach((items, row) => {

@@ -1,12 +1,12 @@
 // The table of layers, which sorts by any column and shows only what the search finds.
 
+const widthFor = ({ heading }) => 22 + 6 * heading.length;
 const columns = [
   { key: "index", heading: "layer", width: 54, format: String },
   { key: "name", heading: "name" },
   { key: "type", heading: "type", width: 98 },
-  { key: "device", heading: "device", width: 76 },
-  { key: "precision", heading: "precision", width: 72 },
-  ...quantities.map((quantity) => ({ ...quantity, width: Math.max(18 + 6 * quantity.heading.length, 58) })),
+  ...categories.map((column) => ({ ...column, width: Math.max(widthFor(column), 76) })),
+  ...quantities.map((column) => ({ ...column, width: Math.max(widthFor(column), 58) })),
 ];
 const sorting = { column: columns[0], sign: 1 };
 const rowOf = new Map();
@@ -58,9 +58,8 @@ function fillTable() {
 }
 
 function colourTable() {
-  const values = layers.map((layer) => layer[state.colouring.key]);
-  const { colour } = palette(values);
-  for (const layer of layers) layer.swatch.style.background = colour(values[layer.place]);
+  const { colour } = palette();
+  for (const layer of layers) layer.swatch.style.background = colour([layer]);
 }
 
 function markTable() {
