@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import re
+import shlex
 from dataclasses import dataclass
 from functools import partial
 from itertools import cycle
@@ -109,6 +110,14 @@ class Mapping:
 
     def __str__(self) -> str:
         return str(self.split)
+
+
+def split_flags(split: object, stages: Sequence[Assignment]) -> str:
+    """Return the flags that give a split these stages' speed: with their streams, if unusual."""
+    flags = f"--split {shlex.quote(str(split))}"
+    if any(stage.streams != DEFAULT_STREAMS for stage in stages):
+        flags += f" --streams {':'.join(str(stage.streams) for stage in stages)}"
+    return flags
 
 
 def default_buffers(stages: Iterable[Assignment]) -> int:

@@ -86,6 +86,10 @@ def _target(flag: str, value: Any) -> Any:
     return value
 
 
+def _text(flag: str, value: Any) -> str:
+    return str(value)
+
+
 def _split(flag: str, value: Any) -> Split:
     return parse_split(str(value))
 
@@ -186,6 +190,7 @@ class Recipe:
     backend: str | None = _option(
         "For cpu stages, openvino or onnxruntime. For the others, a name or module:Class.",
         metavar="NAME",
+        read=_text,
     )
     workspace: int | None = _option(
         "TensorRT's workspace.", int, "MIB", _whole(1, limits.WORKSPACE_MIB)
@@ -195,7 +200,7 @@ class Recipe:
         bool,
         default=True,
     )
-    app: str | None = _option("Pre- and post-processing: a name, or module:Class.")
+    app: str | None = _option("Pre- and post-processing: a name, or module:Class.", read=_text)
     preprocess: Any = _option(
         "How pictures are scaled: imagenet, inception, clip, unit or bytes; or Hugging Face's "
         "preprocessor_config.json or timm's config.json. compile finds those beside the model.",

@@ -3,34 +3,31 @@
 from __future__ import annotations
 
 import math
-import re
+import shlex
 from dataclasses import dataclass, field
 from typing import Iterator, Mapping, Sequence
 
+import msgspec
 import numpy as np
-import onnx_graphsurgeon as gs
 
 from jedic.arrays import Array
-from jedic.comparison.layers import Pair, leading_to, own_errors
+from jedic.comparison.faults import ON_INT8_WEIGHTS, Parts, retrained_layers
+from jedic.comparison.layers import IN_FLOAT, own_errors
 from jedic.comparison.measuring import Measurements
 from jedic.comparison.sides import Side
-from jedic.ir.nodes import STAGE, layer_of
+from jedic.errors import listed
+from jedic.ir.nodes import layer_of
 from jedic.ir.observing import Observer
-from jedic.passes.int8.cache import changed_weights
-from jedic.passes.int8.scheme import RANGES, int8_rules, is_weighted
+from jedic.passes.int8.scheme import RANGES, is_weighted
 from jedic.passes.int8.sensitivity import MOST_TRIALS, Sensitivity, Trials, measure_sensitivity
 from jedic.progress import Progress
 from jedic.runtime.selftest import TOLERANCES
 from jedic.search.losses import by_layer
 from jedic.wording import layer_ranges, number_ranges
 
-# A layer's own SNR, in dB, stays above these unless it computes something else. docs/inspecting.md
-# has the lowest that trained models were seen to give.
-IN_FLOAT, _IN_HALF, _APPROXIMATED, _ON_INT8_WEIGHTS = 80, 40, 25, 12
-
-_SAME_WEIGHTS = 1e-5  # as far as float32 can move their mark
 _FAR_OFF = 6  # dB, by which a plan must fall below its simulation to be blamed
 _MOST_NAMED, _ENOUGH_NOISE = 5, 0.5  # roundings, and their share of the noise
+_TIES = 1e-3  # of an agreement, which float rounding may cost
 _CLIPPED = 0.02  # of a tensor's values
 
 
@@ -48,53 +45,88 @@ def diagnose(found: Measurements, libraries: Sequence[str], progress: Progress) 
     side, other = found.suspect, found.other
     if on_device := _on_a_device(found):
         return on_device
-    if not found.pairs:
-        return Parting(None, "They have no layer in common, so only their results are compared.")
     suspects = [pair for pair in found.pairs if found.layers[pair.layer.index].snr_db < IN_FLOAT]
     if not suspects:
-        return Parting(None, _without_parting(found))
-    settings = side.app.task.preprocessing, other.app.task.preprocessing
-    if settings[0] != settings[1] and suspects[0] is found.pairs[0]:
-        cause = "They prepare pictures in different ways: {}, against {}.".format(*settings)
-        return Parting(suspects[0].layer.index, cause, "--preprocess")
+        return _past_the_layers(found)
+    first = suspects[0].layer.index
+    ours, theirs = side.app.task.preprocessing, other.app.task.preprocessing
+    if ours != theirs and ours and theirs and suspects[0] is found.pairs[0]:
+        cause = f"They prepare pictures in different ways: {ours}, against {theirs}."
+        return Parting(first, cause, _app_options(ours, theirs))
 
-    own, least = {}, _least_snr(side, other, found.pairs)
+    own, parts = {}, Parts(side, other, found.pairs)
     content = found.worst[0].frame.content
     for pair, snr_db in own_errors(side, other, found.pairs, suspects, content, libraries):
         own[pair.layer.index] = snr_db
         progress("Testing each layer by itself", len(own), len(suspects))
-    far_off = [index for index, snr_db in own.items() if snr_db < least[index]]
-    faulty = {index for index in far_off if least[index] > _ON_INT8_WEIGHTS}
-    if faulty := faulty | _retrained(side, other):
-        return _by_fault(sorted(faulty), own)
-    if far_off:
+    far_off = [index for index, snr_db in own.items() if snr_db < parts.least_snr(index)]
+    faulty = {index for index in far_off if parts.least_snr(index) > ON_INT8_WEIGHTS}
+    if faulty := faulty | retrained_layers(side, other):
+        return _by_fault(side, sorted(faulty), own, parts)
+    if far_off and not (side.bundle and other.is_quantized):
         cause = (
             f"Even on the same input, its SNR is only {own[far_off[0]]:.0f} dB: INT8 fits it "
             "badly, or it computes something else."
         )
+        flags = _fallback(side, far_off) if side.int8.ranges else None
+        return Parting(far_off[0], cause, flags, far_off)
+    if side.int8.ranges and not (other.int8.ranges or other.is_quantized):
+        return _by_rounding(found, libraries, progress) or _by_design(found, first, own, parts)
+    return _by_design(found, first, own, parts)
+
+
+def _app_options(ours: msgspec.Struct, theirs: msgspec.Struct) -> str | None:
+    """Return the flags that give a task's part the settings of another."""
+    own, wanted = msgspec.structs.asdict(ours), msgspec.structs.asdict(theirs)
+    settings = (
+        f"{key}={','.join(map(str, value)) if isinstance(value, tuple) else value}"
+        for key, value in wanted.items()
+        if own.get(key, value) != value
+    )
+    return " ".join(f"--app-option {shlex.quote(each)}" for each in settings) or None
+
+
+def _past_the_layers(found: Measurements) -> Parting:
+    """Say what is left to differ when every layer that both sides have agrees."""
+    ours, theirs = (side.app.task for side in (found.suspect, found.other))
+    agree = "The layers that both have agree" if found.pairs else "They have no layer in common"
+    if found.unpaired:
         return Parting(
-            far_off[0], cause, _fallback(side, far_off) if side.int8.ranges else None, far_off
+            None, f"{agree}, and only one side has an output like {listed(found.unpaired)}."
         )
-    if side.unrounded.metadata.get(RANGES) and (int8 := _by_rounding(found, libraries, progress)):
-        return int8
-    return _by_design(found, suspects[0].layer.index, own)
+    is_off = any(noise.snr_db < IN_FLOAT for noise in found.outputs.values())
+    if found.edges:
+        worst = min(real.snr_db for real, _ in found.edges.values())
+        return Parting(
+            None, f"{agree}, and the plans only round: the worst edge has {worst:.0f} dB."
+        )
+    if is_off or not found.pairs:
+        return Parting(None, f"{agree}{', so they part in one that only one has' * is_off}.")
+    if min(found.results.scores().values(), default=1) < 1 - _TIES:
+        flags = _app_options(ours.decoder, theirs.decoder)
+        if flags or ours.name != theirs.name or ours.model.evidence != theirs.model.evidence:
+            return Parting(
+                None, f"{agree}, but they decode their outputs in different ways.", flags
+            )
+    return Parting(
+        None, "They do not part: each layer that both have agrees within float rounding."
+    )
 
 
-def _retrained(side: Side, other: Side) -> set[int]:
-    """INT8 changes all weights, which hides a change to some. Its bundle marks them beforehand."""
-    if not side.int8.sizes:
-        return set()
-    names = changed_weights(side.source_weights(), other.source_weights(), _SAME_WEIGHTS)
-    return {layer_of(side.tensors[x].inputs[0]) or 0 for x in names & side.tensors.keys()}
-
-
-def _by_fault(layers: list[int], own: Mapping[int, float]) -> Parting:
-    first, *others = layers
-    how_far = f" (SNR {own[first]:.0f} dB)" if first in own else ""
-    cause = f"On the same input it computes something else{how_far}, which no flag mends."
-    cause += " Check its weights and operators"
-    cause += f", and those of {layer_ranges(others, 4)}." if others else "."
-    return Parting(first, cause, None, layers)
+def _by_fault(side: Side, layers: list[int], own: Mapping[int, float], parts: Parts) -> Parting:
+    extras = {layer: parts.extra_layer(layer) for layer in layers if layer in own}
+    # An added layer takes the blame for those that read it. One that is missing has no number.
+    blamed = [x[1] if (x := extras.get(layer)) and x[0] is side else layer for layer in layers]
+    first, *others = blamed = sorted(set(blamed))
+    if extra := extras.get(layers[0]):
+        cause = f"Only {extra[0].name} has a {extra[2]} there, as its layer {extra[1]}."
+    else:
+        how_far = f" (SNR {own[first]:.0f} dB)" if first in own else ""
+        cause = f"On the same input it computes something else{how_far}, which no flag mends."
+        cause += " Check its weights and operators."
+    return Parting(
+        first, cause + f" Check {layer_ranges(others, 4)} too." * bool(others), None, blamed
+    )
 
 
 def _fallback(side: Side, layers: Sequence[int]) -> str:
@@ -102,61 +134,24 @@ def _fallback(side: Side, layers: Sequence[int]) -> str:
     return "--fp16-fallback " + ",".join(number_ranges({*layers, *side.int8.fp16_layers}))
 
 
-def _without_parting(found: Measurements) -> str:
-    if any(noise.snr_db < IN_FLOAT for noise in found.outputs.values()):
-        return "The layers that they have in common agree, so they part in one that only one has."
-    return "They do not part: each layer that both have agrees to within float rounding."
-
-
-def _least_snr(side: Side, other: Side, pairs: Sequence[Pair]) -> dict[int, int]:
-    """Return, by layer, the SNR of its own that the way in which it was compiled can explain."""
-    sides, least = (side, other), {}
-    approximated = {**_approximated(side), **_approximated(other)}
-    paired = {pair.own for pair in pairs}, {pair.other for pair in pairs}
-    for layer, *names in pairs:
-        parts = [
-            leading_to(x.tensors[name], ends)[0] for x, name, ends in zip(sides, names, paired)
-        ]
-        first, second = ({(node.op, str(node.outputs[0].dtype)) for node in x} for x in parts)
-        changes = " ".join(word for kind in first ^ second for word in kind)  # as one side only has
-        # Reconstruction changes the weights of an INT8 stage's FP16 layers too.
-        is_reconstructed = side.is_quantized != other.is_quantized or any(
-            each.bundle and is_weighted(node) and _rules(each, node)
-            for each, nodes in zip(sides, parts)
-            for node in nodes
-        )
-        reads_bytes = any(t.dtype == np.uint8 for x in parts for node in x for t in node.inputs)
-        if is_reconstructed or re.search("Quant|QLinear|Integer", changes):
-            least[layer.index] = _ON_INT8_WEIGHTS
-        elif layer.index in approximated or (reads_bytes and changes):
-            least[layer.index] = _APPROXIMATED
-        else:
-            least[layer.index] = _IN_HALF if "float16" in changes else IN_FLOAT
-    return least
-
-
-def _approximated(side: Side) -> dict[int, str]:
-    rewrites = (each for each in side.manifest.report.rewrites if each.max_error is not None)
-    return {layer: each.name for each in rewrites for layer in each.layers}
-
-
-def _rules(side: Side, node: gs.Node) -> str | None:
-    stage = side.manifest.stages[node.attrs[STAGE]]
-    return None if layer_of(node) is None else int8_rules(stage.assignment)
-
-
-def _by_design(found: Measurements, first: int, own: Mapping[int, float]) -> Parting:
-    """Explain a difference that is neither a fault nor a bundle's INT8."""
+def _by_design(found: Measurements, first: int, own: Mapping[int, float], parts: Parts) -> Parting:
+    """Explain a difference that is neither a fault nor one bundle's INT8."""
     sides = found.suspect, found.other
+    if all(side.int8.ranges for side in sides):
+        one, other = (side.int8_layers for side in sides)
+        layers = sorted(one ^ other)
+        only = f" Only one has {layer_ranges(layers, 4)} in INT8." * bool(layers)
+        cause = (
+            f"Each has its own INT8 noise.{only} To see what each loses, compare it with its model."
+        )
+        return Parting(first, cause, None, layers)
     if any(side.is_quantized for side in sides):
         coarsest = sorted(sorted(own, key=own.__getitem__)[:_MOST_NAMED])
-        cause = (
-            f"A model's own quantizers round from there on, the most in {layer_ranges(coarsest)}."
-        )
+        where = layer_ranges(coarsest)
+        cause = f"Only one side rounds as the quantized model does. They differ most in {where}."
         return Parting(first, cause, None, coarsest)
-    approximated = {**_approximated(sides[0]), **_approximated(sides[1])}
-    if layers := [index for index in own if index in approximated and own[index] < IN_FLOAT]:
-        cause = f"It is approximated for the DLA: {approximated[layers[0]]}."
+    if layers := [x for x in own if x in parts.approximated and own[x] < IN_FLOAT]:
+        cause = f"It is approximated for the DLA: {parts.approximated[layers[0]]}."
         return Parting(layers[0], cause, "--exact", layers)
     if sum(side.app.task.embedding is not None for side in sides) == 1:
         return Parting(first, "--embed rounds the resized picture to bytes.", "--no-embed", [first])
@@ -174,7 +169,7 @@ def _by_rounding(
         progress("Measuring sensitivity", done, total)
 
     trials = Trials(side.app, lambda count: inputs[: max(count, 2)], libraries, report, MOST_TRIALS)
-    measured = measure_sensitivity(side.unrounded, lambda node: _rules(side, node), {}, trials)
+    measured = measure_sensitivity(side.unrounded, side.int8_rules, {}, trials)
     if not (total := sum(each.noise for each in measured)):
         return None
     named: list[Sensitivity] = []

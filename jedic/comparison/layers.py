@@ -19,6 +19,7 @@ from jedic.ir.nodes import elements, is_float, producer, reads, writes
 from jedic.ir.observing import Observer
 
 SAME = 140.0  # dB: float32's own rounding. JSON has no infinity to give for equal values.
+IN_FLOAT = 80  # dB, above which two tensors differ only by rounding that has added up
 
 
 @dataclass

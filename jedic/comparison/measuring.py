@@ -11,7 +11,8 @@ from msgspec.structs import replace
 from jedic.apps.evaluation.agreement import as_truth
 from jedic.apps.evaluation.scorecard import Scorecard
 from jedic.apps.io.frame import Frame
-from jedic.apps.results import Features
+from jedic.apps.results import Detections, Features
+from jedic.apps.results.detections import CONFIDENT
 from jedic.arrays import Array
 from jedic.comparison.layers import SAME, Noise, Pair, Stream, Watch, are_alike, joined, pair_layers
 from jedic.comparison.sides import Batch, Side
@@ -54,12 +55,18 @@ class Measurements:
         self.layers = {pair.layer.index: Noise() for pair in self.pairs}
         self._output_pairs = _pair_outputs(*sides)
         self.outputs = {name: Noise() for name in self._output_pairs}
+        paired = {*self._output_pairs}, {*self._output_pairs.values()}
+        shown = [{t.name for t in side.outputs} - own for side, own in zip(sides, paired)]
+        # A side with --embed keeps only some of its model's outputs.
+        self.unpaired = (
+            [] if any(x.app.task.embedding for x in sides) else sorted(set.union(*shown))
+        )
         self.largest_errors: dict[str, float] = defaultdict(float)
         # By the plans, and by the simulation:
         self.edges = {edge: (Noise(), Noise()) for edge in self._edges()}
         self.results, self.cosines = Scorecard(), Scorecard()
         self.worst: list[Difference] = []
-        self.frames = 0
+        self.frames = self.invented = 0  # the second counts those in which only B finds anything
         self._watches = []
         for index, side in enumerate(sides):
             kept = [t.name for stage in side.manifest.stages for t in stage.outputs]
@@ -101,21 +108,31 @@ class Measurements:
             values = found[name] if found[name].shape == exact[name].shape else 0 * exact[name]
             snr_db = min(snr_db, Noise().add(values, exact[name]).snr_db)
             self.outputs[name].add(values, exact[name])
-            with np.errstate(invalid="ignore"):
-                error = np.abs(values.astype(float) - exact[name])
-            largest = float(error[np.isfinite(error)].max(initial=0))
+            largest = _largest_error(values, exact[name])
             self.largest_errors[name] = max(self.largest_errors[name], largest)
         alone = Scorecard()
         is_decoded = type(results[0]) is type(results[1]) and not isinstance(results[0], Features)
         if is_decoded and (truth := as_truth(results[0])) is not None:
             self.results.add(marks := truth(results[1]))
             alone.add(marks)
+        # mAP says nothing of a picture in which the reference finds nothing.
+        is_invented = isinstance(results[1], Detections) and not alone.scores()
+        is_invented = is_invented and bool((results[1].scores >= CONFIDENT).any())
+        self.invented += is_invented
         if exact and (truth := as_truth(Features(exact))) is not None:
             self.cosines.add(truth(Features(found)))
-        agreement = min(alone.scores().values(), default=1.0)
+        agreement = min(alone.scores().values(), default=float(not is_invented))
         difference = Difference(agreement, snr_db, self.frames, frame, results)
         self.worst = sorted([*self.worst, difference])[:_WORST]
         self.frames += 1
+
+    def scores(self) -> dict[str, float]:
+        """Return the agreement in the task's own measures, or else in the best that is left."""
+        if scores := self.results.scores():
+            return scores
+        if self.invented:
+            return {"share in which both find nothing": 1 - self.invented / self.frames}
+        return self.cosines.scores()
 
     def _names(self, pairs: Sequence[Pair], side: int) -> list[str]:
         return [pair.own if side == self._suspect else pair.other for pair in pairs]
@@ -138,6 +155,12 @@ class Measurements:
         self, side: int, name: str, tensors: Sequence[Sequence[Mapping[str, Array]]], frames: int
     ) -> Array:
         return joined(self.sides[side], name, [batch[name] for batch in tensors[side]], frames)
+
+
+def _largest_error(found: Array, exact: Array) -> float:
+    differs = (found != exact) & ((found == found) | (exact == exact))  # NaN is unequal to itself
+    errors = np.abs(found[differs].astype(float) - exact[differs])
+    return float(np.nan_to_num(errors, nan=np.inf, posinf=np.inf).max(initial=0))
 
 
 def _altered(side: Side) -> tuple[bool, bool]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import math
 from dataclasses import asdict, astuple, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Iterator, Sequence
@@ -15,9 +16,11 @@ from jedic.apps.images import read_image
 from jedic.apps.results import Detections, Result
 from jedic.apps.results.detections import CONFIDENT
 from jedic.bundle.reader import Bundle
-from jedic.comparison.diagnosis import IN_FLOAT, Parting
+from jedic.comparison.diagnosis import Parting
+from jedic.comparison.layers import IN_FLOAT
 from jedic.comparison.measuring import Difference, Measurements
 from jedic.comparison.sides import Side
+from jedic.errors import listed
 from jedic.files import StrPath
 from jedic.ir import Graph
 from jedic.report import notebook
@@ -35,7 +38,7 @@ _DRAWN_WIDTH = 480
 class OutputError:
     name: str
     snr_db: float
-    largest_error: float
+    largest_error: float | None  # None if only one side has a NaN or an infinity
 
 
 @dataclass(frozen=True)
@@ -78,12 +81,13 @@ class Comparison:
     unreadable: int
     on_devices: list[str]  # the bundles whose plans ran; all else ran on ONNX Runtime
     measure: str | None
-    agreement: float | None  # None if neither side finds anything, and they share no output
+    agreement: float | None  # None if they have no results, and share no output
     first_layer: int | None
     cause: str
     flags: str | None
     worst_layers: list[int]
     outputs: list[OutputError]
+    unpaired_outputs: list[str]  # that have no counterpart of their shape
     stages: list[EdgeError]
     pictures: list[PictureError]
     layers: list[LayerError]
@@ -95,7 +99,8 @@ class Comparison:
     def of(
         cls, found: Measurements, parting: Parting, on_devices: Sequence[bool], unreadable: int
     ) -> Comparison:
-        sides, scores = found.sides, found.results.scores() or found.cosines.scores()
+        sides, scores = found.sides, found.scores()
+        names = {layer.index: layer.name for layer in found.suspect.manifest.report.layers}
         measure = min(scores, key=scores.__getitem__, default=None)
         worst = [
             x for x in found.worst if x.agreement < 1 or (found.outputs and x.snr_db < IN_FLOAT)
@@ -113,9 +118,12 @@ class Comparison:
             flags=parting.flags,
             worst_layers=parting.layers,
             outputs=[
-                OutputError(name, noise.snr_db, found.largest_errors[name])
-                for name, noise in found.outputs.items()
+                OutputError(name, noise.snr_db, largest if math.isfinite(largest) else None)
+                for (name, noise), largest in zip(
+                    found.outputs.items(), found.largest_errors.values()
+                )
             ],
+            unpaired_outputs=found.unpaired,
             stages=[
                 EdgeError(
                     sides[side].name,
@@ -129,14 +137,20 @@ class Comparison:
             pictures=[
                 PictureError(
                     x.frame.name + ("" if x.frame.number is None else f", frame {x.frame.number}"),
-                    x.agreement if found.results.scores() else None,
+                    x.agreement if found.results.scores() or found.invented else None,
                     x.snr_db if found.outputs else None,
                     *map(_in_words, x.results, sides),
                 )
                 for x in worst
             ],
             layers=[
-                LayerError(x.index, x.name, x.type, noise.snr_db, parting.sensitivity.get(x.index))
+                LayerError(
+                    x.index,
+                    names.get(x.index, x.name),
+                    x.type,
+                    noise.snr_db,
+                    parting.sensitivity.get(x.index),
+                )
                 for (x, _, _), noise in zip(found.pairs, found.layers.values())
             ],
             _subject=found.suspect.source,
@@ -187,7 +201,7 @@ class Comparison:
     def _verdict(self) -> Iterator[str]:
         subject = f"{self.b} against {self.a}, on {counted(self.samples, 'sample')}"
         if self.agreement is None:
-            yield f"{subject}: the reference finds nothing, so there is no agreement to measure."
+            yield f"{subject}: there is no result or output by which to measure agreement."
         else:
             yield f"{subject}: {self.measure} {self.agreement:.4f}, where 1 is the same."
         if self.first_layer is not None:
@@ -207,8 +221,17 @@ class Comparison:
         if outputs := sorted(self.outputs, key=lambda output: output.snr_db)[:most]:
             yield Table(
                 ["output", ">SNR dB", ">largest error"],
-                [[x.name, f"{x.snr_db:.1f}", f"{x.largest_error:.3g}"] for x in outputs],
+                [
+                    [
+                        x.name,
+                        f"{x.snr_db:.1f}",
+                        f"{math.inf if x.largest_error is None else x.largest_error:.3g}",
+                    ]
+                    for x in outputs
+                ],
             )
+        if self.unpaired_outputs and self.first_layer is not None:  # or the cause has said so
+            yield f"Only one side has an output like {listed(self.unpaired_outputs)}."
         by_error = sorted(self.stages, key=lambda edge: -edge.snr_db)
         of_each = {(edge.bundle, edge.stage): edge for edge in by_error}  # the worst is last
         if edges := [x for x in self.stages if every or x is of_each[x.bundle, x.stage]]:

@@ -15,13 +15,14 @@ from msgspec.structs import replace
 from jedic.apps.tasks.registry import Request, open_application
 from jedic.apps.tasks.sources import named_file
 from jedic.apps.tasks.storing import task_of, with_task
+from jedic.apps.tasks.task import Task
 from jedic.arrays import Array
 from jedic.bundle.manifest import TASK, Manifest, TensorSpec
 from jedic.bundle.reader import Bundle, is_bundle
 from jedic.errors import InputError
 from jedic.ir import Graph
 from jedic.ir.graph import FACTORS
-from jedic.ir.nodes import is_op, writes
+from jedic.ir.nodes import STAGE, is_op, layer_of, writes
 from jedic.models import Model, is_darknet, load_model, model_name
 from jedic.models.bundles import join_stages
 from jedic.options import Options
@@ -29,6 +30,7 @@ from jedic.passes import simplify
 from jedic.passes.int8.cache import RangeTable, read_table, weight_sizes
 from jedic.passes.int8.channels import channel_axis, channel_count
 from jedic.passes.int8.dequantizing import dequantize, is_quantized
+from jedic.passes.int8.scheme import int8_device, int8_rules
 from jedic.passes.int8.weights import along
 from jedic.passes.outline import outline, request_in, require_pictures
 from jedic.runtime.batches import pad_batch, rows
@@ -99,6 +101,17 @@ class Side:
             return self.manifest.outputs
         return [tensor for tensor in embedding.outputs if tensor.name in self.tensors]
 
+    def int8_rules(self, node: gs.Node) -> str | None:
+        """Return whose rules quantize a node's stage, if it is a bundle's and INT8."""
+        if self.bundle is None or layer_of(node) is None:
+            return None
+        return int8_rules(self.manifest.stages[node.attrs[STAGE]].assignment)
+
+    @property
+    def int8_layers(self) -> set[int]:
+        nodes = self.unrounded.find(where=lambda node: bool(int8_device(node, self.int8_rules)))
+        return {layer_of(node) or 0 for node in nodes}
+
     def source_weights(self) -> Mapping[str, float]:
         """Return the marks of a model's weights, or of those that an INT8 bundle was made from."""
         if self.bundle is not None:
@@ -163,8 +176,7 @@ def open_sides(models: Sequence[Model], options: Options, *, on_arrays: bool) ->
         sides[index] = Side(name, source, request)
     pair = [sides[0], sides[1]]
     for index, (side, other) in enumerate((pair, pair[::-1])):
-        if isinstance(side.source, Graph) and not on_arrays and _lends_task(other, side):
-            task = replace(task_of(other.manifest), embedding=None)
+        if isinstance(side.source, Graph) and not on_arrays and (task := _lent_task(other, side)):
             side.source.metadata[TASK] = with_task({}, task)[TASK]
             pair[index] = Side(side.name, side.source, request)
     if pair[0].name == pair[1].name:
@@ -204,15 +216,23 @@ def same_layers(first: Graph, second: Graph) -> bool:
     return [layer.type for layer in first.layers] == [layer.type for layer in second.layers]
 
 
-def _lends_task(lender: Side, model: Side) -> bool:
-    """A model takes the task of its own bundle, and any side's that fits where it lacks one."""
-    task, own = lender.app.task, model.app.task
-    if not (lender.app.takes_images and task.is_settled) or own.embedding is not None:
-        return False
+def _lent_task(lender: Side, model: Side) -> Task | None:
+    """A model takes what it lacks of a task from any side, and its decoder from its own bundle.
+
+    Pre-processing that it knows stays its own, so that a bundle with another does not pass.
+    """
+    task, own = replace(task_of(lender.manifest), embedding=None), task_of(model.manifest)
+    if task.preprocessing is None or not task.is_settled or own.embedding is not None:
+        return None
     if [shape[1:] for shape in task.model.shapes] != [shape[1:] for shape in own.model.shapes]:
-        return False
-    lacks_one = not (model.app.takes_images and own.is_settled)
-    return lacks_one or (lender.bundle is not None and same_layers(lender.unrounded, model.graph))
+        return None
+    if own.preprocessing is None or not own.is_settled:
+        return task
+    if lender.bundle is None or not same_layers(lender.unrounded, model.graph):
+        return None
+    if own.name != task.name:
+        return task
+    return replace(own, decoder=task.decoder, names=task.names)
 
 
 def _require_comparable(first: Side, second: Side, *, on_arrays: bool) -> None:

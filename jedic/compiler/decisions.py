@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import logging
 import math
-import shlex
 from dataclasses import replace
 
 from jedic.compiler.compilation import Compilation, Extent, built_in
 from jedic.compiler.quantization import float_heads, measure_sensitivity, read_samples
 from jedic.errors import InputError
-from jedic.mapping import Assignment, Mapping, Precision
+from jedic.mapping import Assignment, Mapping, Precision, split_flags
 from jedic.options import AUTO, Options, keywords_of
 from jedic.passes.int8.accuracy import USUAL_BUDGET
 from jedic.passes.int8.fp16_fallback import OverBudget
@@ -169,7 +168,6 @@ def record_choice(c: Compilation, precision: Precision) -> None:
         planner = _planner(c, Assignment(("gpu",), precision=precision), Options())
         if (found := planner.choose()) is not None:  # or pins hold it to the DLA
             better = found.throughput.fps(c.outline.manifest.batch)
-            advice += (
-                f" Better, at {about(better)} images/s: --split {shlex.quote(str(found.mapping))}"
-            )
+            flags = split_flags(found.mapping, found.order)
+            advice += f" Better, at {about(better)} images/s: {flags}"
         report.advice.append(advice)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from fnmatch import fnmatchcase
 from typing import Any, Callable, Iterable, Mapping, Sequence, Union
 
@@ -15,6 +16,8 @@ from jedic.ir.nodes import is_static, shape_text
 
 TensorLike = Union[gs.Tensor, Layer, str]  # a text is a tensor's name, or like "layer20"
 Tensors = Union[TensorLike, Iterable[TensorLike], None]
+
+_OPERATOR = re.compile("[A-Z][A-Za-z0-9]*")
 
 
 def several(given: Tensors) -> list[Any]:
@@ -36,13 +39,13 @@ def node_filter(
     words: Sequence[str], name: str | None, where: Callable[[gs.Node], bool] | None
 ) -> Callable[[gs.Node], bool]:
     """Return the test of `Graph.find`. A word that no operator could be is a pattern."""
-    for word in (*words, name or ""):
+    for word in (*words, "" if name is None else name):
         if not isinstance(word, str):
             hint = 'Write it like find("Conv", "Gemm", name="*/head/*", where=function).'
             raise wrong_kind(word, "an operator or a pattern", hint)
     if not (where is None or callable(where)):
         raise wrong_kind(where, "a function", "Give where= a function of a node.")
-    patterns = [word for word in words if not word.isidentifier()]
+    patterns = [word for word in words if not _OPERATOR.fullmatch(word)]
 
     def is_named(node: gs.Node, pattern: str) -> bool:
         names = (node.name, *(tensor.name for tensor in node.outputs))

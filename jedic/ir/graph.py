@@ -79,6 +79,8 @@ class Graph:
         name: str = "model",
         properties: Mapping[str, str] | None = None,
     ) -> None:
+        if not isinstance(gs, (surgeon.Graph, type(None))):
+            raise wrong_kind(gs, "a GraphSurgeon graph", "Make a graph with: jedic.load(model)")
         self._gs = surgeon.Graph(opset=OPSET) if gs is None else gs
         self.name = name
         self.metadata: dict[str, Any] = {}  # JSON values, saved with the graph
@@ -203,8 +205,9 @@ class Graph:
         if not self.is_output(tensor):
             self._gs.outputs.append(tensor)
 
-    def swap_output(self, old: Tensor, new: Tensor) -> None:
+    def swap_output(self, old: TensorLike, new: TensorLike) -> None:
         """Make `new` a model output in the place of `old`, and under its name."""
+        old, new = self.tensor(old), self.tensor(new)
         self._gs.outputs = [new if tensor is old else tensor for tensor in self._gs.outputs]
         old.name, new.name = new.name, old.name
 
@@ -308,14 +311,14 @@ class Graph:
         if not isinstance(index, (int, np.integer)):
             raise wrong_kind(index, "an input's place", "Give its number, from 0.")
         if isinstance(value, (np.ndarray, np.generic)):
-            value = self.constant(f"{node.name}/input{index}", np.asarray(value))
+            value = self.constant(f"{node.name}/input{index}", value)
         value = self.tensor(value)
         node.inputs.extend([Variable.empty() for _ in range(index + 1 - len(node.inputs))])
         node.inputs[index] = value
 
-    def constant(self, name: str, values: Array) -> Constant:
+    def constant(self, name: str, values: Any) -> Constant:
         """Make a constant, with `name` or a free name like it."""
-        return Constant(self._taken_names().fresh(name), values)
+        return Constant(self._taken_names().fresh(name), np.asarray(values))
 
     def prune(self) -> None:
         """Drop the nodes that no output needs."""

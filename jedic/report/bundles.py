@@ -10,11 +10,11 @@ import numpy as np
 from msgspec.structs import replace
 
 from jedic.apps.tasks.storing import task_of
-from jedic.bundle.manifest import RECIPE, Manifest, Stage, TensorSpec
+from jedic.bundle.manifest import RECIPE, Manifest, Stage
 from jedic.bundle.reader import Bundle
 from jedic.bundle.report import Accuracy, Candidate, LayerReport, Report
 from jedic.errors import listed
-from jedic.mapping import Cut, Split
+from jedic.mapping import Cut, Split, split_flags
 from jedic.report.text import Table, Text, first_few
 from jedic.wording import about, counted, layer_ranges, size
 
@@ -80,7 +80,9 @@ def bundle_text(bundle: Bundle, *, every: bool = False) -> Text:
 
 
 def verdict_text(name: str, target: str, stages: Sequence[Stage], report: Report) -> Text:
-    yield f"{name} for target {target}: --split {shlex.quote(split_of(stages, report))}"
+    split = split_of(stages, report)
+    named = [stage.assignment for stage in stages] * (_stage_count(split) == len(stages))
+    yield f"{name} for target {target}: {split_flags(split, named)}"
     if report.estimated_fps is not None:
         line = f"Estimated, not measured: {about(report.estimated_fps)} images/s"
         if report.estimated_fps_range is not None:
@@ -111,6 +113,10 @@ def split_of(stages: Sequence[Stage], report: Report) -> str:
     return str(Split((stage.devices for stage in stages), cuts))
 
 
+def _stage_count(split: str) -> int:
+    return split.partition("@")[0].count(":") + 1
+
+
 def stages_text(
     stages: Sequence[Stage], boundaries: Mapping[str, str], report: Report, *, every: bool
 ) -> Text:
@@ -127,13 +133,13 @@ def stages_text(
                 "{}-{}".format(*stage.layers),
                 f"{stage.macs / total:.1%}",
                 *([about(stage.estimated_ms or 0)] if estimated else []),
-                _crossing(stages, index, boundaries),
+                _in_words(crossing(stages, index, boundaries)),
             ]
         )
     columns = [">stage", "device", "precision", ">streams", "layers", ">work"]
     yield Table([*columns, *([">est. ms"] if estimated else []), "crossing the cut"], rows)
     split = split_of(stages, report)
-    if (asked := split.partition("@")[0].count(":") + 1) != len(stages):
+    if (asked := _stage_count(split)) != len(stages):
         yield f"That split has {counted(asked, 'stage')}. The rest hold what runs elsewhere."
     yield from first_few([f"Cut {cut}" for cut in report.cuts], 2, every=every)
     yield from _candidates_text(report.candidates, split, stages)
@@ -194,19 +200,27 @@ def _layers_table(layers: Sequence[LayerReport]) -> Table:
     )
 
 
-def _crossing(stages: Sequence[Stage], index: int, boundaries: Mapping[str, str]) -> str:
-    """Describe what the stages up to `index` hand to those after it."""
+def crossing(
+    stages: Sequence[Stage], index: int, boundaries: Mapping[str, str]
+) -> list[tuple[str, int]]:
+    """Return the type and the bytes of each tensor that the stages up to `index` hand on."""
     written = {tensor.name for stage in stages[: index + 1] for tensor in stage.outputs}
     read = {t.name: t for stage in stages[index + 1 :] for t in stage.inputs if t.name in written}
-    if not read:
+    types = {name: boundaries.get(name, tensor.dtype) for name, tensor in read.items()}
+    return [
+        (
+            types[name],
+            tensor.nbytes // np.dtype(tensor.dtype).itemsize * np.dtype(types[name]).itemsize,
+        )
+        for name, tensor in read.items()
+    ]
+
+
+def _in_words(tensors: Sequence[tuple[str, int]]) -> str:
+    if not tensors:
         return ""
-    types = {boundaries.get(name, tensor.dtype) for name, tensor in read.items()}
-    count = sum(_bytes(tensor, boundaries.get(name, tensor.dtype)) for name, tensor in read.items())
-    return f"{counted(len(read), 'tensor')}, {size(count)} ({', '.join(sorted(types))})"
-
-
-def _bytes(tensor: TensorSpec, dtype: str) -> int:
-    return tensor.nbytes // np.dtype(tensor.dtype).itemsize * np.dtype(dtype).itemsize
+    types, counts = zip(*tensors)
+    return f"{counted(len(tensors), 'tensor')}, {size(sum(counts))} ({', '.join(sorted({*types}))})"
 
 
 def _findings_text(stages: Sequence[Stage], report: Report, *, every: bool) -> Text:

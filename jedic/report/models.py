@@ -13,7 +13,8 @@ from jedic.ir.nodes import shape_text
 from jedic.report.bundles import SEEDED, stages_json, stages_text, verdict_text, warnings_text
 from jedic.report.inspection import Inspection, LayerFacts
 from jedic.report.text import Hint, Table, Text, first_few
-from jedic.wording import about, amount, layer_ranges, size
+from jedic.targets import find_target
+from jedic.wording import about, amount, counted, layer_ranges, size
 
 _REASONS = 6  # lines on why layers cannot go to the DLA
 
@@ -41,17 +42,20 @@ def model_text(inspection: Inspection, *, every: bool = False) -> Text:
     layers, stages, report = inspection.layers, inspection.stages, inspection.report
     total = sum(layer.macs for layer in layers)
     sizes = (
-        f"{len(layers)} layers, {amount(total)} multiply-adds, "
+        f"{counted(len(layers), 'layer')}, {amount(total)} multiply-adds, "
         f"{amount(sum(layer.parameters for layer in layers))} parameters"
     )
+    has_dla = "dla0" in find_target(inspection.target).devices
     if stages:
         yield from verdict_text(inspection.model, inspection.target, stages, report)
         yield from stages_text(stages, inspection.boundaries, report, every=every)
         yield from warnings_text(report)
         yield f"It has {sizes}."
     else:
-        on_dla = sum(layer.macs for layer in layers if layer.dla != "unsupported") / (total or 1)
-        yield f"{inspection.model}: {inspection.target}'s DLA can take {on_dla:.0%} of the work."
+        work = [layer.macs if total else 1 for layer in layers]
+        on_dla = sum(x for x, layer in zip(work, layers) if layer.dla != "unsupported")
+        verdict = f"{inspection.target}'s DLA can take {on_dla / (sum(work) or 1):.0%} of the work"
+        yield f"{inspection.model}: {verdict if has_dla else f'{inspection.target} has no DLA'}."
         if (fps := report.estimated_gpu_only_fps) is not None:
             speed = f"{about(fps)} images/s on the GPU alone, in {inspection.precision}"
             yield f"Estimated, not measured: {speed}. --split auto looks for better."
@@ -59,7 +63,7 @@ def model_text(inspection: Inspection, *, every: bool = False) -> Text:
     if inspection.seeded_weights:
         yield SEEDED
     if every or not stages:
-        yield from _dla_text(inspection, every=every)
+        yield from _dla_text(inspection, every=every) if has_dla else ()
         yield from _cuts_text(inspection)
     yield (
         _layers_table(layers) if every else Hint("--all lists the layers; --html FILE draws them.")

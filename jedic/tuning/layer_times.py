@@ -49,24 +49,31 @@ class LayerTimes:
 
     def text(self, *, every: bool = False) -> Text:
         yield from self._summary()
-        by_time = sorted(self.kernels, key=lambda kernel: -kernel.ms)
-        shown = self.kernels if every else by_time[:_ROWS]
-        yield Table(
-            ["layers", "device", ">ms", ">est. ms", "kernel"],
-            [
-                [
-                    listed(number_ranges(x.layers), 3)
-                    or ("reformat" if x.is_reformat else "unknown"),
-                    x.device,
-                    f"{x.ms:.3f}",
-                    about(sum(self._estimates.get(n, 0) for n in x.layers)) if x.layers else "",
-                    x.name if every else shortened(x.name, _NAME_WIDTH),
-                ]
-                for x in shown
-            ],
-        )
+        groups: dict[object, list[Kernel]] = defaultdict(list)
+        for place, kernel in enumerate(self.kernels):
+            groups[place if every or not kernel.layers else (kernel.stage, *kernel.layers)].append(
+                kernel
+            )
+        by_time = sorted(groups.values(), key=lambda group: -sum(kernel.ms for kernel in group))
+        shown = [*groups.values()] if every else by_time[:_ROWS]
+        columns = [">stage", "device", "layers", ">ms", ">est. ms", "kernel"]
+        yield Table(columns, [self._row(group, every=every) for group in shown])
         if len(shown) < len(self.kernels):
             yield Hint("Those are the slowest. --all lists every kernel; --html FILE draws them.")
+
+    def _row(self, group: Sequence[Kernel], *, every: bool) -> list[object]:
+        """An estimate stands only beside all of its layers' kernels."""
+        first, more = max(group, key=lambda kernel: kernel.ms), len(group) - 1
+        is_whole = first.layers and all(len(self._kernels[x]) == len(group) for x in first.layers)
+        name = first.name if every else shortened(first.name, _NAME_WIDTH)
+        return [
+            first.stage,
+            first.device,
+            listed(number_ranges(first.layers), 3) or ("reformat" if first.is_reformat else "?"),
+            f"{sum(kernel.ms for kernel in group):.3f}",
+            about(sum(self._estimates.get(x, 0) for x in first.layers)) if is_whole else "",
+            name + f" and {more} more" * bool(more),
+        ]
 
     def page(self, speed: Text) -> str:
         """`speed` is what was measured of the whole pipeline."""

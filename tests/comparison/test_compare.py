@@ -13,7 +13,7 @@ from jedic.passes.int8.dequantizing import dequantize, is_quantized
 from jedic.passes.int8.scheme import is_weighted
 from tests.apps.clips import write_clip
 from tests.doubles.machines import WITH_DLA
-from tests.graphs import chain, feed, kernel, load, noise, parse, save
+from tests.graphs import chain, feed, kernel, load, noise, parse, random_model, save
 from tests.passes.int8.test_budget import CLASSIFY, classifier, pictures
 
 SIZE = "1x3x96x96"
@@ -145,7 +145,7 @@ def test_a_quantized_model_parts_from_its_float_self_by_its_rounding_and_from_a_
     jedic.passes.quantize(quantized := exact.copy(), x)
     found = jedic.compare(exact, quantized, x)
     assert (found.first_layer, found.flags) == (0, None)
-    assert "own quantizers" in found.cause
+    assert "as the quantized model does" in found.cause
     assert all(20 < layer.snr_db < 60 for layer in found.layers)
     with (faulty := quantized.copy()).insert_after(faulty.layer(1).nodes[0].outputs[0]) as new:
         new.op("Mul", faulty.layer(1).nodes[0].outputs[0], 1.05)
@@ -181,9 +181,70 @@ def test_a_model_takes_its_bundles_pre_processing_and_two_bundles_keep_their_own
     found = jedic.compare(model, first, images)
     assert (found.measure, found.agreement, found.first_layer) == ("top-1 agreement", 1, None)
     found = jedic.compare(first, second, images)
-    assert (found.first_layer, found.flags) == (0, "--preprocess")
+    assert found.first_layer == 0
+    assert "--app-option mean=0.485,0.456,0.406" in found.flags
     with pytest.raises(jedic.InputError, match="--preprocess"):
         jedic.compare(model, model, images)
+
+
+def test_a_bundle_with_other_pre_processing_than_its_model_knows_does_not_pass(cli, photos):
+    size = "--input-shape", SIZE, "--no-verify"
+    cli("compile", "zoo:shapes", *size, "--preprocess", "imagenet")
+    found = jedic.compare("zoo:shapes", "shapes.jedic", photos, limit=2)
+    assert (found.first_layer, found.agreement < 0.9) == (0, True)
+    cli("compile", "zoo:shapes", *size, "--preprocess", "imagenet", *found.flags.split())
+    assert jedic.compare("zoo:shapes", "shapes.jedic", photos, limit=2).first_layer is None
+
+
+def test_other_anchors_are_told_from_other_layers(shapes, photos):
+    other = shapes.copy()
+    for head in other.metadata["darknet"]["heads"]:
+        head["anchors"] = (2 * np.array(head["anchors"])).tolist()
+    found = jedic.compare(shapes, other, photos, limit=2)
+    assert (found.agreement < 0.5, found.first_layer) == (True, None)
+    assert "decode their outputs in different ways" in found.cause
+
+
+def test_objects_that_only_the_second_side_finds_count(shapes, photos):
+    blind = shapes.copy()
+    with blind.insert_after("layer16") as new, blind.insert_after("layer23") as other:
+        new.op("Sub", "layer16", 50.0)
+        other.op("Sub", "layer23", 50.0)
+    found = jedic.compare(blind, shapes, photos, limit=2)
+    assert (found.agreement, found.pictures[0].a, found.pictures[0].agreement) == (0, "nothing", 0)
+
+
+@pytest.mark.parametrize("swapped", [False, True])
+def test_a_layer_that_only_one_side_has_is_named(swapped):
+    w = kernel(8, 8, 1, 1)
+    short = parse("float[1, 8, 4, 4] x", "a = Conv(x, w) y = Conv(a, w)", w=w)
+    long = parse("float[1, 8, 4, 4] x", "a = Conv(x, w) s = Softmax(a) y = Conv(s, w)", w=w)
+    found = jedic.compare(*[short, long][:: -1 if swapped else 1], noise(1, 8, 4, 4))
+    assert found.worst_layers == [1]
+    assert found.cause == f"Only g ({'A' if swapped else 'B'}) has a Softmax there, as its layer 1."
+
+
+def test_an_output_without_a_counterpart_is_never_passed_over():
+    first = parse("float[1, 2, 4, 4] x", "y = Relu(x) z = GlobalMaxPool(y)", "y,z")
+    second = parse("float[1, 2, 4, 4] x", "y = Relu(x) z = Flatten(y)", "y,z")
+    found = jedic.compare(first, second, noise(1, 2, 4, 4))
+    assert found.unpaired_outputs == ["z"]
+    assert "only one side has an output like z" in found.cause
+
+
+def test_another_activation_is_not_put_down_to_int8(build):
+    x = noise(2, 8, 16, 16)
+    bundle = build(chain("Conv", "Conv", "Relu", "Conv"), precision="int8", calibration=x)
+    found = jedic.compare(chain("Conv", "Conv", "LeakyRelu", "Conv"), bundle, x)
+    assert (found.worst_layers, found.flags) == ([1], None)
+
+
+def test_two_int8_bundles_part_where_their_precisions_do(build, tmp_path):
+    model, x = chain("Conv", "Conv", "Conv", "Conv"), noise(2, 8, 16, 16)
+    given = {"precision": "int8", "calibration": x, "exact": True}
+    lifted = build(model, fp16_fallback="1", output=tmp_path / "lifted.jedic", **given)
+    found = jedic.compare(build(model, **given), lifted, x)
+    assert (found.worst_layers, found.flags) == ([1], None)
 
 
 def test_the_pictures_that_differ_most_come_first():
@@ -199,6 +260,22 @@ def test_the_pictures_that_differ_most_come_first():
     assert 0 < found.agreement == pytest.approx(1 - len(changed) / 30)
     assert {each.name for each in found.pictures} <= {f"input {n}" for n in changed}
     assert [x.snr_db for x in found.pictures] == sorted(x.snr_db for x in found.pictures)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_random_network_with_two_inputs_does_not_part_from_its_bundle(build, seed):
+    bundle = build(model := random_model(seed), "dla:gpu", exact=True)
+    found = jedic.compare(model, bundle, feed(bundle.manifest))
+    assert (found.first_layer, found.agreement) == (None, pytest.approx(1))
+    assert "do not part" in found.cause
+
+
+def test_outputs_whose_size_depends_on_the_data_are_compared(build):
+    model, x = parse("float[1, 8] x", "r = Relu(x) y = NonZero(r)", "int64[2, N] y"), noise(3, 8)
+    other = parse("float[1, 8] x", "r = Abs(x) y = NonZero(r)", "int64[2, N] y")
+    assert jedic.compare(model, build(model, target="cpu"), x).outputs[0].snr_db == SAME
+    found = jedic.compare(model, other, x)
+    assert (found.first_layer, found.outputs[0].snr_db) == (0, 0)
 
 
 def test_other_networks_are_compared_by_their_results_alone():
@@ -225,6 +302,7 @@ def test_a_layer_that_gives_nan_is_named_in_valid_json(cli, tmp_path):
     printed = cli("compare", "a.onnx", "b.onnx", "x.npy", "--json").out
     found = json.loads(printed, parse_constant=pytest.fail)
     assert (found["first_layer"], found["agreement"]) == (1, 0)
+    assert found["outputs"][0]["largest_error"] is None
     assert [(x["index"], x["snr_db"]) for x in found["layers"]] == [
         (0, SAME),
         (1, -SAME),
@@ -265,6 +343,21 @@ def test_on_a_board_the_plans_run_and_each_edge_is_measured(machines, compiled, 
     assert [edge.stage for edge in found.stages] == [0, 0, 1, 2]
     assert all(40 < x.snr_db < 100 < x.simulated_snr_db for x in found.stages)  # FP16 is real
     assert found.outputs[0].snr_db == pytest.approx(found.stages[-1].snr_db)
+    assert "the plans only round" in found.cause
+
+
+def test_on_a_board_an_embedded_int8_detector_is_measured_in_batches(
+    machines, shapes, photos, tmp_path
+):
+    machines.jetson("11.4.1.5")
+    given = {"precision": "int8", "calibration": photos, "exact": True, "max_loss": 1, "batch": 2}
+    bundle = jedic.compile(
+        shapes, split="dla:gpu@layer7", frame_size="320x200", output=tmp_path / "x.jedic", **given
+    )
+    found = jedic.compare(shapes, bundle, photos, limit=3)
+    assert (found.agreement > 0.7, found.flags[:15]) == (True, "--fp16-fallback")
+    assert found.stages
+    assert all(x.snr_db == pytest.approx(x.simulated_snr_db, abs=3) for x in found.stages)
 
 
 def test_on_a_board_a_wrong_plan_is_named_with_the_flag(machines, build, monkeypatch):

@@ -90,7 +90,7 @@ def test_find_takes_patterns():
     assert found("Conv", name="/stem/*") == found(name="t0") == ["/stem/conv"]
     assert found("/head[0]/conv") == found("Gemm", "*/head*") == ["/head[0]/conv"]
     assert found("Re*") == ["/stem/act"]
-    assert found("y") == []  # a plain word is an operator
+    assert found("y") == ["/head[0]/conv"]
 
 
 def test_run_takes_a_bare_array(net):
@@ -129,6 +129,7 @@ CALLS = {
     "compare": lambda net, x: jedic.compare(net, x, feed(net)),
     "compare on": lambda net, x: jedic.compare(net, net, x),
     "plan": lambda net, x: jedic.plan(x),
+    "Graph": lambda net, x: jedic.Graph(x or 3),
     "Bundle": lambda net, x: jedic.Bundle(x),
     "Pipeline": lambda net, x: jedic.Pipeline(x),
     "Predictor": lambda net, x: jedic.Predictor(x),
@@ -148,6 +149,7 @@ CALLS = {
     "redirect": lambda net, x: net.redirect("t1", x),
     "set_input": lambda net, x: net.set_input(x, 0, "t1"),
     "set_input to": lambda net, x: net.set_input(net.nodes[0], 0, x),
+    "swap_output": lambda net, x: net.swap_output("y", x),
     "apply": lambda net, x: net.apply(x),
     "extract": lambda net, x: net.extract(outputs=[x]),
     "join": lambda net, x: net.join(x),

@@ -14,6 +14,7 @@ from jedic.report.bundles import stages_text
 from jedic.report.text import Table
 from jedic.wording import about
 from tests.graphs import chain, save
+from tests.search.graphs import convolutions
 
 SCREEN = 24
 
@@ -119,3 +120,11 @@ def test_jedis_flags_have_a_panel_of_their_own(cli, command, flags):
     general, panel = cli(command, "--help").out.split("Options for JEDI's configuration files:")
     assert [word for word in panel.split() if word.startswith("-") and word[-1] == ","] == flags
     assert "--config" not in general
+
+
+def test_the_flags_that_are_named_give_the_speed_that_is_shown(cli, tmp_path):
+    convolutions().save(tmp_path / "net.onnx")
+    board = "inspect", "net.onnx", "--target", "xavier"
+    flags, speed = cli(*board, "--split", "auto").out.splitlines()[:2]
+    assert "--streams" in flags
+    assert cli(*board, *flags.partition(": ")[2].split()).out.splitlines()[:2] == [flags, speed]

@@ -8,12 +8,14 @@ from __future__ import annotations
 import base64
 import hashlib
 import json
+import os
 from html import escape
 from itertools import chain
 from pathlib import Path
 from typing import Iterator, NamedTuple, Sequence
 
 from jedic.bundle.reader import Bundle
+from jedic.errors import wrong_kind
 from jedic.files import StrPath, write_bytes
 from jedic.overwriting import refuse_foreign
 from jedic.report.bundles import bundle_text, history_text
@@ -45,6 +47,8 @@ def refuse_foreign_page(path: StrPath | None) -> None:
 
 
 def write_page(path: StrPath, text: str) -> None:
+    if not isinstance(path, (str, os.PathLike)):
+        raise wrong_kind(path, "a path", "Give a file's name, like page.html.")
     refuse_foreign_page(path)
     write_bytes(Path(path), text.encode("utf-8", "replace"))
 

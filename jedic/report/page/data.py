@@ -13,7 +13,7 @@ from jedic.bundle.report import Report
 from jedic.errors import listed
 from jedic.ir import Layer
 from jedic.ir.nodes import attributes, layer_of, producer, reads, shape_text
-from jedic.report.bundles import shown_candidates, split_of
+from jedic.report.bundles import crossing, shown_candidates, split_of
 from jedic.report.folding import find_folds
 from jedic.report.inspection import Inspection, LayerFacts
 from jedic.targets import find_target
@@ -30,12 +30,12 @@ def page_data(inspection: Inspection, findings: Findings) -> dict[str, Any]:
     layers = inspection.graph.layers
     rewrites, reasons = _by_layer(_rewrites(report)), _by_layer(_reasons(inspection))
     placed = {layer.index: layer for layer in report.layers}
-    entries = []
+    entries: list[dict[str, Any]] = []
     for before, each in zip([None, *facts], facts):
         layer, known = layers[each.index], placed.get(each.index)
         entry = {
             **vars(each),
-            "name": layer.name,
+            "name": known.name if known else layer.name,
             "sources": _drawn_sources(each, before, layers),
             "shape": shape_text(each.output_shape),
             "device": each.devices or _COULD_RUN[each.dla],
@@ -50,6 +50,12 @@ def page_data(inspection: Inspection, findings: Findings) -> dict[str, Any]:
         entries.append({**entry, **findings.get(each.index, {})})
     split = split_of(stages, report) if stages else ""
     ends = [a.layers[1] for a, b in zip(stages, stages[1:]) if a.layers[1] < b.layers[0]]
+    for index, stage in enumerate(stages):  # in the types in which they really cross
+        if stage.layers[1] in ends and (
+            last := [x for x in entries if x["index"] <= stage.layers[1]]
+        ):
+            sizes = crossing(stages, index, inspection.boundaries)
+            last[-1].update(cut_tensors=len(sizes), cut_bytes=sum(count for _, count in sizes))
     kinds = [(_kind(layers[x.index]), x.devices, sum(x.index > end for end in ends)) for x in facts]
     return {
         "layers": entries,
