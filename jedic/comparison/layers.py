@@ -74,11 +74,18 @@ def pair_layers(side: Side, other: Side) -> list[Pair]:
         names = [(t.name, t.name) for node in reversed(layer.nodes) for t in writes(node)]
         if are_twins and (twin := twins[layer.index]).nodes:
             own, theirs = layer.output.name, twin.output.name
-            is_edited = not is_embedded and not (own in other.tensors and theirs in side.tensors)
+            is_edited = not (is_embedded or (own in other.tensors and theirs in side.tensors))
+            is_edited = is_edited and _last_result(side, layer) != _last_result(other, layer)
             names.insert(0, (own if is_edited else theirs, theirs))
         if found := next((x for x in names if are_alike(side, x[0], other, x[1])), None):
             pairs.append(Pair(layer, *map(_as_handed_on, (side, other), found)))
     return pairs
+
+
+def _last_result(side: Side, layer: Layer) -> str | None:
+    """Compiling alone may change where a layer ends, so look at both sides after that."""
+    simplified = side.simplified.layers[layer.index]
+    return simplified.output.name if simplified.nodes else None
 
 
 def _as_handed_on(side: Side, name: str) -> str:

@@ -71,7 +71,7 @@ class Measurements:
         for index, side in enumerate(sides):
             kept = [t.name for stage in side.manifest.stages for t in stage.outputs]
             kept += [t.name for t in (*side.manifest.outputs, *side.outputs)]
-            kept += [edge.tensor for edge in self.edges]
+            kept += [name for x in self.edges for name in (x.tensor, side.handed_over(x.tensor))]
             self._watches.append(Watch(side, self._names(self.pairs, index), kept, libraries))
 
     def add(self, frames: Sequence[Frame], batches: Sequence[Sequence[Batch]]) -> None:
@@ -91,9 +91,10 @@ class Measurements:
             for plans, own, tensors in zip(self._plans, batches, simulated)
         ]
         for (index, _, name), noises in self.edges.items():
-            reference = self._tensor(1 - index, name, simulated, len(frames))
-            for noise, tensors in zip(noises, (real, simulated)):
-                noise.add(self._tensor(index, name, tensors, len(frames)), reference)
+            side, other = self.sides[index], self.sides[1 - index]
+            reference = joined(other, name, [x[name] for x in simulated[1 - index]], len(frames))
+            for noise, own, key in zip(noises, (real, simulated), (name, side.handed_over(name))):
+                noise.add(joined(side, name, [x[key] for x in own[index]], len(frames)), reference)
         for row, frame in enumerate(frames):
             self._judge(frame, *zip(*map(_read, self.sides, batches, real, [row] * 2)))
 
@@ -123,7 +124,10 @@ class Measurements:
             self.cosines.add(truth(Features(found)))
         agreement = min(alone.scores().values(), default=float(not is_invented))
         difference = Difference(agreement, snr_db, self.frames, frame, results)
-        self.worst = sorted([*self.worst, difference])[:_WORST]
+        # Many results change by chance, so the frame with the most noise always keeps its place.
+        first, *others = sorted([*self.worst, difference])
+        noisiest = sorted(others, key=lambda each: each.snr_db)[:1]
+        self.worst = [first, *noisiest, *(x for x in others if x is not noisiest[0])][:_WORST]
         self.frames += 1
 
     def scores(self) -> dict[str, float]:
@@ -150,11 +154,6 @@ class Measurements:
             if are_alike(side, tensor.name, other, tensor.name)
             and not is_selection(tensor, picked[index])
         ]
-
-    def _tensor(
-        self, side: int, name: str, tensors: Sequence[Sequence[Mapping[str, Array]]], frames: int
-    ) -> Array:
-        return joined(self.sides[side], name, [batch[name] for batch in tensors[side]], frames)
 
 
 def _largest_error(found: Array, exact: Array) -> float:

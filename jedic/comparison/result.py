@@ -103,7 +103,9 @@ class Comparison:
         names = {layer.index: layer.name for layer in found.suspect.manifest.report.layers}
         measure = min(scores, key=scores.__getitem__, default=None)
         worst = [
-            x for x in found.worst if x.agreement < 1 or (found.outputs and x.snr_db < IN_FLOAT)
+            x
+            for x in sorted(found.worst)
+            if x.agreement < 1 or (found.outputs and x.snr_db < IN_FLOAT)
         ]
         return cls(
             a=sides[0].name,

@@ -84,6 +84,22 @@ class Side:
             if is_op(reader, "DequantizeLinear")
         }
 
+    def handed_over(self, name: str) -> str:
+        """Return the tensor that stands for a stage's output, which a plan may write as INT8."""
+        plans = (plan for stage in self.manifest.stages for plan in stage.plans.values())
+        is_int8 = any(name in plan.layouts and plan.layouts[name].scale for plan in plans)
+        return self.rounded.get(name, name) if is_int8 else name
+
+    @cached_property
+    def simplified(self) -> Graph:
+        """As the first passes leave it. They merge nodes, and drop those that nothing needs."""
+        if self.bundle is not None:
+            return self.unrounded
+        if is_quantized(graph := self.graph.copy()):
+            dequantize(graph)
+        simplify(graph)
+        return graph
+
     @cached_property
     def _before_rounding(self) -> dict[str, str]:
         return {after: before for before, after in self.rounded.items()}
@@ -114,12 +130,7 @@ class Side:
 
     def source_weights(self) -> Mapping[str, float]:
         """Return the marks of a model's weights, or of those that an INT8 bundle was made from."""
-        if self.bundle is not None:
-            return self.int8.sizes
-        if is_quantized(graph := self.graph.copy()):
-            dequantize(graph)
-        simplify(graph)
-        return weight_sizes(graph)
+        return weight_sizes(self.simplified) if self.bundle is None else self.int8.sizes
 
     def gains(self, name: str) -> Array | None:
         """Return what equalization has multiplied a tensor's channels by, if by anything."""

@@ -247,19 +247,19 @@ def test_two_int8_bundles_part_where_their_precisions_do(build, tmp_path):
     assert (found.worst_layers, found.flags) == ([1], None)
 
 
-def test_the_pictures_that_differ_most_come_first():
+def test_the_pictures_that_differ_most_come_first_and_the_noisiest_is_among_them():
     exact, images = load(classifier(0)), pictures(30)
     faulty = with_fault(exact, 2, 1.5)
     found = jedic.compare(exact, faulty, [*images], **CLASSIFY)
 
-    def best(graph):
-        ready = images[..., ::-1].transpose(0, 3, 1, 2) / 127.5 - 1
-        return np.array([graph.run(x)["y"].argmax() for x in ready])
-
-    changed = np.flatnonzero(best(exact) != best(faulty))
+    ready = images[..., ::-1].transpose(0, 3, 1, 2) / 127.5 - 1
+    a, b = (np.concatenate([graph.run(x)["y"] for x in ready]) for graph in (exact, faulty))
+    changed, noisiest = np.flatnonzero(a.argmax(1) != b.argmax(1)), np.argmin([*map(snr, b, a)])
     assert 0 < found.agreement == pytest.approx(1 - len(changed) / 30)
-    assert {each.name for each in found.pictures} <= {f"input {n}" for n in changed}
-    assert [x.snr_db for x in found.pictures] == sorted(x.snr_db for x in found.pictures)
+    *first, last = found.pictures
+    assert {each.name for each in first} <= {f"input {n}" for n in changed}
+    assert [x.snr_db for x in first] == sorted(x.snr_db for x in first)
+    assert last.name == f"input {noisiest}"  # though its answer is the same
 
 
 @pytest.mark.parametrize("seed", range(4))
