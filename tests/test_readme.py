@@ -47,7 +47,7 @@ def test_the_output_shown_is_what_the_command_prints(cli, data, tmp_path):
 
 def without_losses(line):
     """Their digits depend on the CPU, and on OpenCV's release."""
-    return re.sub(r"\b0\.\d{4}|\d\.\d\de[-+]\d+", "", line)
+    return re.sub(r"\b0\.\d{4}|0\.\d{3}$|\d\.\d\de[-+]\d+", "", line)
 
 
 @pytest.mark.parametrize(
