@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import shlex
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Iterator, Mapping, Sequence
 
 import msgspec
@@ -26,7 +27,8 @@ from jedic.search.losses import by_layer
 from jedic.wording import layer_ranges, number_ranges
 
 _FAR_OFF = 6  # dB, by which a plan must fall below its simulation to be blamed
-_MOST_NAMED, _ENOUGH_NOISE = 5, 0.5  # roundings, and their share of the noise
+_MOST_NAMED = 5  # roundings
+_ENOUGH_NOISE = 0.75  # of its power. Without that, the error is half as large.
 _TIES = 1e-3  # of an agreement, which float rounding may cost
 _CLIPPED = 0.02  # of a tensor's values
 
@@ -168,7 +170,7 @@ def _by_rounding(
     def report(done: int, total: int) -> None:
         progress("Measuring sensitivity", done, total)
 
-    trials = Trials(side.app, lambda count: inputs[: max(count, 2)], libraries, report, MOST_TRIALS)
+    trials = Trials(side.app, lambda count: inputs[: 3 * count], libraries, report, MOST_TRIALS)
     measured = measure_sensitivity(side.unrounded, side.int8_rules, {}, trials)
     if not (total := sum(each.noise for each in measured)):
         return None
@@ -181,20 +183,23 @@ def _by_rounding(
     sensitivity = dict(enumerate(by_layer(measured, len(side.unrounded.layers)).tolist()))
     cause = f"INT8 in {layer_ranges(layers)} causes {share:.0%} of the noise in the results."
     flags = _fallback(side, layers)
-    if (clipped := max(_clipped_shares(side, layers, inputs[0], libraries), default=0)) > _CLIPPED:
+    if (clipped := max(_clipped_shares(side, layers, inputs[:2], libraries), default=0)) > _CLIPPED:
         cause += f" Up to {clipped:.1%} of the values there lie beyond the calibrated range."
         flags = f"--calibration with such pictures, or {flags}"
     return Parting(layers[0], cause, flags, layers, sensitivity)
 
 
 def _clipped_shares(
-    side: Side, layers: Sequence[int], inputs: Mapping[str, Array], libraries: Sequence[str]
+    side: Side,
+    layers: Sequence[int],
+    inputs: Sequence[Mapping[str, Array]],
+    libraries: Sequence[str],
 ) -> Iterator[float]:
     """Look at what enters weights. Before an activation, a range may clip on purpose."""
     graph = side.unrounded
     ranges, readers = graph.metadata[RANGES], graph.find(where=is_weighted)
     watched = ranges.keys() & {x.inputs[0].name for x in readers if layer_of(x) in layers}
-    for name, values in Observer(graph, watched, libraries).run(inputs):
+    for name, values in chain.from_iterable(map(Observer(graph, watched, libraries).run, inputs)):
         yield float(np.mean(np.abs(values) > 1.02 * ranges[name]))
 
 

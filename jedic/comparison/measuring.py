@@ -21,7 +21,7 @@ from jedic.runtime.selftest import is_selection
 
 Plans = Callable[[Mapping[str, Array]], "dict[str, Array]"]  # a batch through a bundle's devices
 
-_WORST = 4  # frames
+_WORST = 12  # frames. On fewer, what is peculiar to each would choose the layers to blame.
 
 
 class Difference(NamedTuple):

@@ -30,6 +30,7 @@ from jedic.report.text import Hint, Table, Text
 from jedic.wording import counted, shortened
 
 _LAYER_ROWS, _OTHER_ROWS = 6, 3  # that leave the whole on one screen
+_PICTURES = 4
 _DESCRIBED = 34  # characters of a result in a table
 _DRAWN_WIDTH = 480
 
@@ -104,7 +105,7 @@ class Comparison:
         measure = min(scores, key=scores.__getitem__, default=None)
         worst = [
             x
-            for x in sorted(found.worst)
+            for x in sorted(found.worst[:_PICTURES])
             if x.agreement < 1 or (found.outputs and x.snr_db < IN_FLOAT)
         ]
         return cls(
