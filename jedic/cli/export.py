@@ -43,11 +43,11 @@ def deepstream(
     ],
     plugin: PluginOption = None,
 ) -> None:
-    """Write a detector or classifier for DeepStream: its graph, labels and configuration."""
+    """Write a detector or classifier for DeepStream: its plans, labels and configuration."""
     from jedic.export.deepstream import export_deepstream
 
     with output.progress() as progress:
         config = export_deepstream(bundle, folder, plugins=plugin or (), progress=progress)
     element = "nvinferserver" if "server" in config.name else "nvinfer"
-    output.say(f"Wrote {folder}. jedic's exports have not yet met DeepStream. In a pipeline, use:")
+    output.say(f"Wrote {folder}. In a pipeline, use:")
     output.say(f"  {element} config-file-path={shlex.quote(str(config.absolute()))}")

@@ -1,6 +1,6 @@
-"""Write a bundle for DeepStream's nvinfer, or if it has several stages, for nvinferserver.
+"""Write a bundle for DeepStream's nvinfer, or if it is not one TensorRT plan, for nvinferserver.
 
-config_infer.txt          with model.onnx, and calibration.cache for INT8 on a DLA
+config_infer.txt          with model.engine
 config_inferserver.txt    with triton/, a model repository
 labels.txt
 """
@@ -11,6 +11,7 @@ import copy
 import logging
 import shutil
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Sequence
 
 from msgspec.structs import replace
@@ -23,28 +24,23 @@ from jedic.apps.tasks.storing import task_of, with_task
 from jedic.bundle.draft import Draft
 from jedic.bundle.manifest import Manifest, Stage, TensorSpec
 from jedic.bundle.reader import Bundle, open_whole
-from jedic.compiler.stages import describe_stages
-from jedic.errors import InputError
+from jedic.compiler.stages import describe_stages, write_stage
+from jedic.errors import InputError, JedicError
 from jedic.export import nvinfer
+from jedic.export.edges import require_plugins
 from jedic.export.replacement import exporting
 from jedic.export.triton import export_triton
 from jedic.files import StrPath, link_or_copy
 from jedic.ir import Graph
-from jedic.ir.nodes import PRECISION, is_float
 from jedic.mapping import Assignment
 from jedic.models import load
-from jedic.models.calibration_cache import write_cache
-from jedic.overwriting import claim_name
 from jedic.passes.embed.deepstream import add_head, add_tail, needs_head
 from jedic.passes.embed.driver import name_outputs
-from jedic.passes.int8.scheme import RANGES
-from jedic.passes.lowering import lower
+from jedic.passes.outline import edges_of
 from jedic.passes.partition.stages import StageGraph
 from jedic.progress import Progress, no_progress
-from jedic.targets import find_target
-
-_CONFIGS = ("config_infer.txt", "config_inferserver.txt")
-_ENGINES = f"{nvinfer.MODEL}_b*.engine"  # DeepStream's, which it would go on using
+from jedic.runtime.loading import plan_kinds, usable_loader
+from jedic.runtime.registry import backend_name
 
 _log = logging.getLogger(__name__)
 
@@ -58,27 +54,65 @@ def export_deepstream(
 ) -> Path:
     """Write the files into `output`, in place of an earlier export. Return the configuration.
 
-    `plugins` and `progress` are for the plans that a bundle of several stages needs built again.
+    The plans are built anew, since their inputs and outputs are not the bundle's.
     """
-    output = Path(output)
-    with open_whole(path) as bundle:
-        _leave_out_resizing(bundle.manifest)
-        app, is_split = _application(bundle), len(bundle.manifest.stages) > 1
-        with exporting(output) as new:
-            if is_split:
-                config = _write_ensemble(
-                    bundle, app, new, output, plugins=plugins, progress=progress
-                )
-            else:
-                config = _write_model(bundle, app, new)
-            (new / _CONFIGS[is_split]).write_text(config, "utf-8")
-            (new / nvinfer.LABELS).write_text(nvinfer.labels(app), "utf-8")
-    for engine in () if is_split else list(output.glob(_ENGINES)):
-        engine.replace(stale := claim_name(engine.with_suffix(".stale")))
-        _log.info("%s was built from an earlier graph, and is now %s.", engine, stale.name)
-    for difference in nvinfer.differences(app, bundle.manifest):
+    building: dict[str, Any] = {"plugins": plugins, "progress": progress}
+    with open_whole(path) as bundle, TemporaryDirectory(prefix="jedic-") as scratch:
+        _leave_out_resizing(manifest := bundle.manifest)
+        app = _application(bundle)
+        _require_a_batch_that_fits(manifest)
+        if _uses_tensorrt(manifest):
+            _require_the_board(manifest)
+            require_plugins(manifest, plugins)
+        fitted = _fitted_to_deepstream(bundle, app, Path(scratch, "bundle"))
+        if _uses_tensorrt(manifest):
+            fitted = autobuild.build(fitted, linear=True, **building)
+            _require_a_batch_that_fits(fitted.manifest)  # the build may have added a cpu stage
+        with exporting(Path(output)) as new:
+            config = _write_files(fitted, app, new, building)
+    for difference in nvinfer.differences(app, manifest, is_one_plan=config == nvinfer.CONFIG):
         _log.warning("%s", difference)
-    return output / _CONFIGS[is_split]
+    return Path(output, config)
+
+
+def _write_files(fitted: Bundle, app: Application, folder: Path, building: dict[str, Any]) -> str:
+    """Return the configuration's name."""
+    manifest = fitted.manifest
+    if _is_one_plan(manifest):
+        (plan,) = manifest.stages[0].plans.values()
+        shutil.copyfile(fitted.path / plan.file, folder / nvinfer.ENGINE)
+        name, config = nvinfer.CONFIG, nvinfer.infer_config(app, manifest)
+    else:
+        ensemble = export_triton(fitted, folder / nvinfer.REPOSITORY, **building)
+        name, config = nvinfer.SERVER_CONFIG, nvinfer.server_config(app, ensemble)
+    (folder / name).write_text(config, "utf-8")
+    (folder / nvinfer.LABELS).write_text(nvinfer.labels(app), "utf-8")
+    return name
+
+
+def _uses_tensorrt(manifest: Manifest) -> bool:
+    return any(map(plan_kinds, manifest.stages)) and backend_name(manifest, None) == "tensorrt"
+
+
+def _is_one_plan(manifest: Manifest) -> bool:
+    first, *others = manifest.stages
+    return _uses_tensorrt(manifest) and not others and first.devices[0] != "cpu"
+
+
+def _require_the_board(manifest: Manifest) -> None:
+    if (absence := usable_loader(manifest, None)[1]) is not None:
+        raise JedicError(
+            f"DeepStream needs plans for target {manifest.target}, but {absence.message}",
+            "Copy the bundle to the board, and export it there.",
+        )
+
+
+def _require_a_batch_that_fits(manifest: Manifest) -> None:
+    if manifest.batch > 1 and not _is_one_plan(manifest):
+        raise InputError(
+            f"nvinferserver would fail whenever fewer than {manifest.batch} frames have come.",
+            "Compile with --batch 1, or as one stage for nvinfer, which takes a short batch.",
+        )
 
 
 def _leave_out_resizing(manifest: Manifest) -> None:
@@ -114,55 +148,41 @@ def _application(bundle: Bundle) -> Application:
     return app
 
 
-def _write_model(bundle: Bundle, app: Application, folder: Path) -> str:
-    """nvinfer builds its own plan, so the precisions go into the graph and its configuration."""
-    manifest, (stage,) = bundle.manifest, bundle.manifest.stages
-    on_dla = stage.assignment.on_dla
-    graph, ranges, _ = lower(
-        load(bundle.path / stage.onnx),
-        stage.precision,
-        strongly_typed=False,
-        dla=on_dla,
-        io_types={},
-    )
-    graph.metadata = {RANGES: ranges}
+def _fitted_to_deepstream(bundle: Bundle, app: Application, place: Path) -> Bundle:
+    """Return a copy without plans that takes DeepStream's input, and ends as its parsers want."""
+    manifest = copy.deepcopy(bundle.manifest)
+    manifest.self_test = manifest.calibration_cache = None
+    for stage in manifest.stages:
+        stage.plans = {}
+    with Draft(place) as draft:
+        (_extend_the_stage if len(manifest.stages) == 1 else _add_stages)(
+            bundle, app, manifest, draft
+        )
+        manifest.outputs = manifest.stages[-1].outputs
+        return draft.commit(manifest)
+
+
+def _extend_the_stage(bundle: Bundle, app: Application, manifest: Manifest, draft: Draft) -> None:
+    """nvinfer runs one plan, on one device."""
+    (stage,) = manifest.stages
+    graph = load(bundle.path / stage.onnx)
     if needs_head(app, manifest.inputs[0].dtype):
         add_head(graph, app)
     add_tail(graph, app)
-    if ranges:
-        write_cache(folder / nvinfer.CACHE, ranges, find_target(manifest.target).tensorrt)
-    pinned = (node for node in graph.nodes if node.attrs.get(PRECISION) == "fp32")
-    # TensorRT refuses a float precision for a layer that computes indices.
-    in_fp32 = [x.name for x in pinned if all(map(is_float, (*x.inputs[:1], *x.outputs)))]
-    graph.metadata = {}
-    graph.save(folder / nvinfer.MODEL)
-    return nvinfer.infer_config(app, manifest, in_fp32, has_cache=bool(ranges))
+    stage.devices, (stage.inputs, stage.outputs) = stage.devices[:1], edges_of(graph)
+    manifest.inputs = stage.inputs
+    write_stage(draft, stage, graph)
 
 
-def _write_ensemble(
-    bundle: Bundle, app: Application, folder: Path, output: Path, **build_options: Any
-) -> str:
-    """The stages stay as they are, between a head and a tail that are stages of their own."""
-    manifest = copy.deepcopy(bundle.manifest)
-    has_plans = any(stage.plans for stage in manifest.stages)
+def _add_stages(bundle: Bundle, app: Application, manifest: Manifest, draft: Draft) -> None:
     device = "cpu" if manifest.target == "cpu" else "gpu"
-    with Draft(folder / "bundle") as draft:
-        for file in manifest.files:
-            if file.startswith("stages/"):
-                link_or_copy(bundle.path / file, draft.file(file))
-        if needs_head(app, manifest.inputs[0].dtype):
-            manifest.stages.insert(0, _stage(draft, _head(app, manifest.inputs[0]), device))
-            manifest.inputs = manifest.stages[0].inputs
-        manifest.stages.append(_stage(draft, _tail(app, manifest.outputs), device))
-        manifest.outputs, manifest.self_test = manifest.stages[-1].outputs, None
-        for stage in manifest.stages:
-            stage.plans = {}
-        whole = draft.commit(manifest)
-    if has_plans:
-        whole = autobuild.build(whole, linear=True, **build_options)
-    name = export_triton(whole, folder / nvinfer.REPOSITORY, **build_options)
-    shutil.rmtree(whole.path)
-    return nvinfer.server_config(app, manifest, name, output.absolute() / nvinfer.REPOSITORY)
+    for file in manifest.files:
+        if file.startswith("stages/"):
+            link_or_copy(bundle.path / file, draft.file(file))
+    if needs_head(app, manifest.inputs[0].dtype):
+        manifest.stages.insert(0, _stage(draft, _head(app, manifest.inputs[0]), device))
+        manifest.inputs = manifest.stages[0].inputs
+    manifest.stages.append(_stage(draft, _tail(app, manifest.outputs), device))
 
 
 def _head(app: Application, entry: TensorSpec) -> Graph:

@@ -12,16 +12,16 @@ import shlex
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Any, Iterator, Sequence
 
 import msgspec
 
 from jedic import autobuild
 from jedic.bundle.draft import Draft
-from jedic.bundle.manifest import Stage, TensorSpec
+from jedic.bundle.manifest import Manifest, Stage, TensorSpec
 from jedic.bundle.reader import Bundle
 from jedic.errors import InputError, JedicError, listed
-from jedic.files import link_or_copy
+from jedic.files import StrPath, link_or_copy
 
 _log = logging.getLogger(__name__)
 
@@ -40,12 +40,8 @@ def with_plain_edges(bundle: Bundle, **build_options: Any) -> Iterator[Bundle]:
     if not outdated and not any(map(_has_scalars, stages)):
         yield bundle
         return
-    plugins = {name for stage in stages for plan in stage.plans.values() for name in plan.plugins}
-    if outdated and plugins and not build_options.get("plugins"):
-        raise InputError(
-            f"Triton needs the plans built again, and they use {listed(sorted(plugins))}.",
-            "Give each library with --plugin.",
-        )
+    if outdated:
+        require_plugins(bundle.manifest, build_options.get("plugins", ()))
     with tempfile.TemporaryDirectory(prefix="jedic-") as scratch:
         plain = _copy_without_scalars(bundle, Path(scratch, "bundle"))
         if outdated:
@@ -59,6 +55,15 @@ def with_plain_edges(bundle: Bundle, **build_options: Any) -> Iterator[Bundle]:
                     f"have run there: jedic build --linear {shlex.quote(str(bundle.path))}",
                 ) from None
         yield plain
+
+
+def require_plugins(manifest: Manifest, given: Sequence[StrPath]) -> None:
+    plans = (plan for stage in manifest.stages for plan in stage.plans.values())
+    if (names := {name for plan in plans for name in plan.plugins}) and not given:
+        raise InputError(
+            f"the export needs the plans built again, and they use {listed(sorted(names))}.",
+            "Give each library with --plugin.",
+        )
 
 
 def _has_scalars(stage: Stage) -> bool:

@@ -4,56 +4,49 @@ from __future__ import annotations
 
 import logging
 import re
-from pathlib import Path
-from typing import Iterator, Sequence
+from typing import Iterator
 
 from jedic.apps import Application
 from jedic.apps.tasks.detector import as_detector
+from jedic.apps.tasks.embedding import USUAL_CANDIDATES
 from jedic.bundle.manifest import Manifest
 from jedic.errors import listed
 from jedic.export.pbtxt import Message, Word, to_text
 from jedic.passes.embed.deepstream import feed_of
 
 _MARK = "# Written by jedic export deepstream.\n"
-MODEL, CACHE, LABELS, REPOSITORY = "model.onnx", "calibration.cache", "labels.txt", "triton"
+CONFIG, ENGINE, LABELS = "config_infer.txt", "model.engine", "labels.txt"
+SERVER_CONFIG, REPOSITORY = "config_inferserver.txt", "triton"
 
 _PARSER = "NvDsInferParseCustomTfSSD"
 _PARSERS = "/opt/nvidia/deepstream/deepstream/lib/libnvds_infercustomparser.so"
-_MODES = ("fp32", "int8", "fp16")  # in the order of network-mode
-_COLOURS = ("RGB", "BGR", "GRAY")  # and of model-color-format
+_COLOURS = ("RGB", "BGR", "GRAY")  # in the order of model-color-format
 _NMS, _NO_CLUSTERING = 2, 4
+_ON_THE_GPU = 1  # A Jetson scales on its VIC by default, which fails beyond a factor of 16.
 
 _log = logging.getLogger(__name__)
 
 
-def infer_config(
-    app: Application, manifest: Manifest, in_fp32: Sequence[str], *, has_cache: bool
-) -> str:
-    """`in_fp32` names the nodes whose values FP16 cannot hold."""
-    feed, (stage,) = feed_of(app), manifest.stages
-    device, (keeps_shape, is_centred) = stage.devices[0], _letterbox(app)
-    engine = f"b{manifest.batch}_{device if device.startswith('dla') else 'gpu0'}_{stage.precision}"
+def infer_config(app: Application, manifest: Manifest) -> str:
+    """It names no model, so that nvinfer never builds an engine, which would lose precisions."""
+    feed, (device,) = feed_of(app), manifest.stages[0].devices
+    keeps_shape, is_centred = _letterbox(app)
     keys: dict[str, object] = {
         "gie-unique-id": 1,
         "process-mode": 1,
-        "onnx-file": MODEL,
-        "model-engine-file": f"{MODEL}_{engine}.engine",  # as DeepStream names what it builds
+        "model-engine-file": ENGINE,
         "labelfile-path": LABELS,
         "batch-size": manifest.batch,
-        "network-mode": _MODES.index(stage.precision),
         "model-color-format": _COLOURS.index(_colour(app)),
         "net-scale-factor": feed.scale,
         "offsets": ";".join(map(str, feed.offsets)),
         "maintain-aspect-ratio": keeps_shape,
         "symmetric-padding": is_centred,
         "scaling-filter": int(app.options["interpolation"] != "nearest"),
+        "scaling-compute-hw": _ON_THE_GPU,
     }
-    if has_cache:
-        keys["int8-calib-file"] = CACHE
     if device.startswith("dla"):
         keys.update({"enable-dla": 1, "use-dla-core": device[-1]})
-    if stage.precision != "fp32" and (pinned := _nameable(in_fp32)):
-        keys["layer-device-precision"] = ";".join(f"{name}:fp32:gpu" for name in pinned)
     groups = {"property": keys}
     if app.kind == "detection":
         keys.update(
@@ -78,13 +71,13 @@ def infer_config(
     )
 
 
-def server_config(app: Application, manifest: Manifest, ensemble: str, repository: Path) -> str:
+def server_config(app: Application, ensemble: str) -> str:
     feed, (keeps_shape, is_centred) = feed_of(app), _letterbox(app)
-    models = {"root": str(repository), "strict_model_config": Word("true")}
+    models = {"root": REPOSITORY, "strict_model_config": Word("true")}
     config: Message = {
         "unique_id": 1,
         "gpu_ids": [0],
-        "max_batch_size": manifest.batch,
+        "max_batch_size": 1,
         "backend": {"triton": {"model_name": ensemble, "version": -1, "model_repo": models}},
         "preprocess": {
             "network_format": Word(f"IMAGE_FORMAT_{_colour(app)}"),
@@ -92,6 +85,7 @@ def server_config(app: Application, manifest: Manifest, ensemble: str, repositor
             "maintain_aspect_ratio": keeps_shape,
             "symmetric_padding": is_centred,
             "frame_scaling_filter": int(app.options["interpolation"] != "nearest"),
+            "frame_scaling_hw": Word("FRAME_SCALING_HW_GPU"),
             "normalize": {"scale_factor": feed.scale, "channel_offsets": feed.offsets},
         },
         "postprocess": {"labelfile_path": LABELS},
@@ -124,7 +118,7 @@ def labels(app: Application) -> str:
     return ("\n" if app.kind == "detection" else ";").join(plain) + "\n"
 
 
-def differences(app: Application, manifest: Manifest) -> Iterator[str]:
+def differences(app: Application, manifest: Manifest, *, is_one_plan: bool) -> Iterator[str]:
     """Say where DeepStream cannot do as `jedic run` does."""
     options = app.options
     if _letterbox(app)[0] and options["pad"]:
@@ -141,17 +135,11 @@ def differences(app: Application, manifest: Manifest) -> Iterator[str]:
     if detector and detector.extras:
         yield "DeepStream's parser reads only boxes, so masks and keypoints are left out."
     if len(manifest.stages) == 1 and len(devices := manifest.stages[0].devices) > 1:
-        yield f"nvinfer runs one plan, so only {devices[0]} is used."
+        yield f"a single stage runs as one plan, so only {devices[0]} is used."
+    if is_one_plan and _overlap(app) < 1 and (most := options["max_detections"]) < USUAL_CANDIDATES:
+        yield f"nvinfer keeps up to {most} boxes of each class, and jedic as many in all."
     if manifest.seeded:
         yield "the weights are seeded, not trained: the results will mean nothing."
-
-
-def _nameable(nodes: Sequence[str]) -> list[str]:
-    """The list has no way to escape its separators."""
-    plain = [name for name in nodes if re.fullmatch(r"[^\s:;\\]+", name)]
-    if others := sorted(set(nodes) - set(plain)):
-        _log.warning("nvinfer cannot name %s, so they may not stay in FP32.", listed(others))
-    return plain
 
 
 def _classes(app: Application) -> int:

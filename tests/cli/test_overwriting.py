@@ -63,7 +63,7 @@ def someone_elses(path):
         ("export triton net.jedic -o models", "models/net_stage0/1/model.onnx"),
         ("export triton net.jedic -o models", "models/net/config.pbtxt"),
         ("export deepstream shapes.jedic -o ds", "ds/labels.txt"),
-        ("export deepstream shapes.jedic -o ds", "ds/model.onnx"),
+        ("export deepstream shapes.jedic -o ds", "ds/triton/shapes_stage0/1/model.onnx"),
     ],
 )
 def test_a_command_replaces_its_own_file_and_no_other(cli, command, written):

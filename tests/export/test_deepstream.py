@@ -1,19 +1,19 @@
+import shutil
 from pathlib import Path
 
 import cv2
 import numpy as np
-import onnx
 import pytest
 
 import jedic
 from jedic.apps.evaluation.shapes import write_dataset
 from jedic.apps.tasks.preprocessing import IMAGENET
 from jedic.export.deepstream import export_deepstream
-from jedic.models.calibration_cache import read_cache
-from jedic.runtime.host.sessions import Session
 from tests.apps.forms import FORMS
 from tests.doubles import deepstream
+from tests.doubles.machines import JETPACKS
 from tests.export.test_triton import read, serve  # noqa: F401
+from tests.graphs import kernel, parse
 
 REFUSED = {
     "obb": "rotated",
@@ -28,37 +28,37 @@ def pictures(tmp_path_factory):
     return write_dataset(tmp_path_factory.mktemp("pictures"), 3, seed=1).parent
 
 
+@pytest.fixture(scope="module")
+def images(pictures):
+    return [cv2.imread(str(file)) for file in sorted(pictures.glob("*.jpg"))]
+
+
 @pytest.fixture
 def exported(tmp_path, request):
-    """Export a bundle, and return its settings, a function that runs it, and its input's shape."""
+    """Export a bundle, move the folder as a user may, and return the element that reads it."""
 
     def export(bundle):
-        config = export_deepstream(bundle, tmp_path / "ds")
-        if config.name == "config_infer.txt":
-            keys, settings = deepstream.read_infer_config(config)
-            model = config.parent / keys["onnx-file"]
-            onnx.checker.check_model(str(model), full_check=True)
-            (entry,) = onnx.load(model).graph.input
-            shape = [size.dim_value for size in entry.type.tensor_type.shape.dim]
-            assert keys.getint("batch-size") == shape[0]
-            return settings, lambda x: Session(model, simulate=True).run({entry.name: x}), shape
-        keys, settings = deepstream.read_server_config(config)
-        parse, root, name = request.getfixturevalue("read"), Path(keys["root"]), keys["model_name"]
-        (entry,) = parse(root / name).input
-        return settings, lambda x: serve(parse, root, name, {entry.name: x}), list(entry.dims)
+        name = export_deepstream(bundle, tmp_path / "written").name
+        config = (tmp_path / "written").rename(tmp_path / "ds") / name
+        if name == "config_infer.txt":
+            return deepstream.Nvinfer(config)
+        return deepstream.Nvinferserver(config, serve, request.getfixturevalue("read"))
 
     return export
 
 
-def assert_same_detections(export, bundle, images, pixels=0.01, score=1e-4):
+def assert_same_detections(element, bundle, images, pixels=0.01, score=1e-4):
+    """The last batch is short, unless the batch divides the pictures."""
+    size = element.settings.batch
+    batches = (images[at : at + size] for at in range(0, len(images), size))
+    each = [rows for batch in batches for rows in element.detect(batch)]
     with jedic.Predictor(bundle) as detect:
-        for image, found in zip(images, detect.map(images)):
-            rows = deepstream.detect(*export, image)
+        for image, rows, found in zip(images, each, detect.map(images)):
             assert len(found) > 0
             assert rows[:, 5].tolist() == found.classes.tolist()
             np.testing.assert_allclose(rows[:, 4], found.scores, atol=score)
             size = np.array(image.shape[1::-1] * 2)
-            edge = size - (size / np.array(export[2][:1:-1] * 2)).max()  # where the parser clips
+            edge = size - (size / np.array(element.shape[:1:-1] * 2)).max()  # the parser's clip
             np.testing.assert_allclose(
                 rows[:, :4].clip(max=edge), found.boxes.clip(max=edge), atol=pixels
             )
@@ -70,21 +70,38 @@ def shapes(tmp_path, **options):
     return jedic.compile("zoo:shapes", output=tmp_path / "shapes.jedic", **options)
 
 
+def small_classifier():
+    graph, random = jedic.Graph(), np.random.default_rng(0)
+    x = graph.add_input("input", [1, 3, 14, 14])
+    with graph.append(layer="conv") as new:
+        x = new.op("Conv", x, random.normal(size=(2, 3, 3, 3)).astype(np.float32))
+    with graph.append(layer="dense") as new:
+        weights = random.normal(0, 0.01, (288, 7)).astype(np.float32)
+        graph.add_output(new.op("MatMul", new.op("Flatten", x), weights))
+    return graph
+
+
+ON_A_BOARD = {"target": "orin", "split": "gpu", "precision": "fp32"}
+
+
 @pytest.mark.parametrize(
     "options",
     [
-        {"batch": 2, "app_options": {"resize": "letterbox", "mean": "0.1,0,0", "std": "1,0.9,1"}},
-        {"frame_size": "320x240", "app_options": {"resize": "letterbox"}},
+        {**ON_A_BOARD, "batch": 2, "app_options": {"mean": "0.1,0,0", "std": "1,0.9,1"}},
+        {**ON_A_BOARD, "frame_size": "320x240", "app_options": {"resize": "letterbox"}},
         {"split": "cpu:cpu", "embed": True, "app_options": {"resize": "letterbox-corner"}},
+        {**ON_A_BOARD, "app_options": {"nms": 1, "max_detections": 2}},
         pytest.param({"split": "cpu:cpu"}, marks=pytest.mark.slow),
-        pytest.param({"embed": True}, marks=pytest.mark.slow),
+        pytest.param({**ON_A_BOARD, "embed": True}, marks=pytest.mark.slow),
     ],
 )
-def test_deepstream_would_find_what_jedic_finds(exported, pictures, tmp_path, options):
+def test_deepstream_would_find_what_jedic_finds(machines, exported, images, tmp_path, options):
     bundle = shapes(tmp_path, **options)
-    images = [cv2.imread(str(file)) for file in pictures.glob("*.jpg")]
+    machines.jetson()
+    element = exported(bundle)
+    machines.laptop()
 
-    assert_same_detections(exported(bundle), bundle, images)
+    assert_same_detections(element, bundle, images)
 
     names = bundle.manifest.metadata["application"]["names"]
     assert (tmp_path / "ds/labels.txt").read_text().splitlines() == names
@@ -100,98 +117,132 @@ def test_each_form_is_exported_or_refused_with_the_reason(build, exported, name)
         assert_same_detections(exported(bundle), bundle, [np.full((128, 128, 3), 90, np.uint8)])
 
 
-@pytest.mark.parametrize("options", [{}, {"embed": True}, {"split": "cpu:cpu"}])
-def test_a_classifier_gives_probabilities_of_the_cropped_centre(
-    exported, tmp_path, options, caplog
+@pytest.mark.parametrize("options", [ON_A_BOARD, {"embed": True}, {"split": "cpu:cpu"}])
+def test_a_classifier_gives_probabilities_of_the_cropped_centre_of_a_large_frame(
+    machines, exported, tmp_path, options, caplog
 ):
-    graph, random = jedic.Graph(), np.random.default_rng(0)
-    x = graph.add_input("input", [1, 3, 14, 14])
-    with graph.append(layer="conv") as new:
-        x = new.op("Conv", x, random.normal(size=(2, 3, 3, 3)).astype(np.float32))
-    with graph.append(layer="dense") as new:
-        weights = random.normal(0, 0.01, (288, 7)).astype(np.float32)
-        graph.add_output(new.op("MatMul", new.op("Flatten", x), weights))
     options = {"app": "classify", "names": ["a;b", *"cdefgh"], "target": "cpu", **options}
-    bundle = jedic.compile(graph, app_options=IMAGENET, output=tmp_path / "c.jedic", **options)
-    image = random.integers(0, 256, (40, 40, 3), np.uint8)
+    path = tmp_path / "c.jedic"
+    bundle = jedic.compile(small_classifier(), app_options=IMAGENET, output=path, **options)
+    image = np.random.default_rng(0).integers(0, 256, (400, 400, 3), np.uint8)
+    machines.jetson()
 
-    settings, run, shape = exported(bundle)
+    ((outputs, *_),) = exported(bundle).infer([image])
 
-    ((scores,),) = run(deepstream.preprocess(settings, image, shape)[0]).values()
+    machines.laptop()
     with jedic.Predictor(bundle) as classify:
-        expected = classify(image)
+        expected, scores = classify(image), outputs["class_probabilities"]
     assert np.argsort(-scores)[:5].tolist() == expected.classes.tolist()
     np.testing.assert_allclose(scores[expected.classes], expected.scores, atol=1e-4)
     assert (tmp_path / "ds/labels.txt").read_text() == "a,b;c;d;e;f;g;h\n"
     assert ("'a;b'" in caplog.text, "stretches" in caplog.text) == (True, True)
 
 
-@pytest.mark.slow
-def test_int8_on_the_gpu_is_in_the_graph(exported, pictures, tmp_path):
-    bundle = shapes(tmp_path, target="orin", split="gpu", precision="int8", calibration=pictures)
-    images = [cv2.imread(str(file)) for file in pictures.glob("*.jpg")]
-
-    assert_same_detections(exported(bundle), bundle, images)
-
-    keys, _ = deepstream.read_infer_config(tmp_path / "ds/config_infer.txt")
-    nodes = {node.name: node.op_type for node in onnx.load(tmp_path / "ds/model.onnx").graph.node}
-    pinned = [nodes[each.split(":")[0]] for each in keys["layer-device-precision"].split(";")]
-    assert (keys["network-mode"], "Div" in pinned, "Conv" in pinned) == ("1", True, False)
-    assert "QuantizeLinear" in nodes.values()
+@pytest.fixture(scope="module")
+def int8(pictures, tmp_path_factory):
+    given = {"precision": "int8", "calibration": pictures, "max_loss": 1, "split": "gpu"}
+    return shapes(tmp_path_factory.mktemp("int8"), target="orin", input_shape="1x3x96x96", **given)
 
 
-def test_int8_on_a_dla_comes_with_its_ranges(pictures, tmp_path):
-    graph, weights = jedic.Graph(), np.random.default_rng(0).normal(size=(8, 3, 4, 4))
-    x = graph.add_input("input", [1, 3, 4, 4])
-    with graph.append(layer="conv") as new:
-        graph.add_output(new.op("Conv", x, weights.astype(np.float32)))
-    options = {"target": "orin", "split": "dla1", "precision": "int8", "calibration": pictures}
-    bundle = jedic.compile(
-        graph, app="classify", app_options=IMAGENET, output=tmp_path / "c.jedic", **options
-    )
+@pytest.mark.parametrize("version", JETPACKS)
+def test_an_int8_engine_is_in_int8_and_decodes_in_fp32(
+    machines, int8, exported, images, tmp_path, version
+):
+    machines.jetson(version, "orin")
+    element = exported(int8)
+    built = jedic.build(shutil.copytree(int8, tmp_path / "built.jedic"))
 
-    keys, _ = deepstream.read_infer_config(export_deepstream(bundle, tmp_path / "ds"))
+    assert_same_detections(element, built, [cv2.resize(images[0], (96, 96))])
+    if not version.startswith("11"):  # whose graph states its own types
+        flags, pins = element.engine["flags"], element.engine["pins"]
+        assert {"INT8", "FP16", "PREFER_PRECISION_CONSTRAINTS"} <= set(flags)
+        assert {pins[name] for name in pins if "Div" in name} == {"FLOAT"}
+        assert not any("Conv" in name for name in pins)
 
-    ranges = read_cache(tmp_path / "ds" / keys["int8-calib-file"])
-    convolutions = [
-        x for x in onnx.load(tmp_path / "ds/model.onnx").graph.node if x.op_type == "Conv"
-    ]
-    assert (keys["enable-dla"], keys["use-dla-core"]) == ("1", "1")
-    assert {node.input[0] for node in convolutions} <= ranges.keys()
+
+def test_a_dla_engine_keeps_its_fp16_layers_in_one_loadable(
+    machines, exported, pictures, tmp_path, caplog
+):
+    body = "a = Conv(x, u) b = Conv <pads = [3, 3, 3, 3]> (a, v) y = Conv(b, w)"
+    weights = {"u": kernel(8, 3, 1, 1), "v": kernel(8, 8, 7, 7), "w": kernel(5, 8, 8, 8)}
+    model = parse("float[1, 3, 8, 8] x", body, **weights)
+    options = {"target": "xavier", "split": "dla1", "precision": "int8", "calibration": pictures}
+    options.update(app="classify", app_options=IMAGENET, max_loss=1, output=tmp_path / "c.jedic")
+    bundle = jedic.compile(model, **options)
+    machines.jetson("8.5.2.2")
+
+    element = exported(bundle)
+
+    engine, names = element.engine, [x.name for x in jedic.load(model).layers]
+    assert ({"INT8", "FP16"} <= set(engine["flags"]), engine["core"]) == (True, 1)
+    assert [engine["pins"].get(name) for name in names[:2]] == [None, "HALF"]
+    assert [layer["LayerType"] for layer in engine["layers"]].count("DLA") == 1
+    assert (element.keys["use-dla-core"], "moved" in caplog.text) == ("1", False)
+
+
+def test_a_stale_engine_is_an_error_and_never_built_anew_by_deepstream(machines, tmp_path):
+    machines.jetson()
+    config = export_deepstream(shapes(tmp_path, **ON_A_BOARD), tmp_path / "ds")
+    (tmp_path / "ds/model.engine").unlink()
+
+    with pytest.raises(deepstream.Failed):
+        deepstream.Nvinfer(config)
 
 
 def test_on_a_board_every_stage_of_the_ensemble_gets_a_plan(machines, tmp_path):
-    machines.jetson()
     bundle = shapes(tmp_path, target="orin", split="dla:gpu", embed=True)
+    machines.jetson()
 
     export_deepstream(bundle, tmp_path / "ds")
 
     assert len(list(tmp_path.glob("ds/triton/*/1/model.plan"))) == len(bundle.manifest.stages) + 2
 
 
+def test_a_stage_that_tensorrt_cannot_take_whole_goes_to_nvinferserver(machines, tmp_path):
+    options = {"app": "classify", "app_options": IMAGENET, "output": tmp_path / "c.jedic"}
+    bundle = jedic.compile(small_classifier(), **ON_A_BOARD, **options)
+    machines.jetson().trt.unparsed.add("MatMul")
+
+    assert export_deepstream(bundle, tmp_path / "ds").name == "config_inferserver.txt"
+
+
+def test_an_ensemble_that_could_not_take_a_short_batch_is_refused(tmp_path):
+    with pytest.raises(jedic.InputError, match="--batch 1"):
+        export_deepstream(shapes(tmp_path, split="cpu:cpu", batch=2), tmp_path / "ds")
+
+
+def test_a_limit_that_nvinfer_applies_to_each_class_is_told(machines, tmp_path, caplog):
+    bundle = shapes(tmp_path, **ON_A_BOARD, app_options={"max_detections": 2})
+    machines.jetson()
+    export_deepstream(bundle, tmp_path / "ds")
+    assert "2 boxes of each class" in caplog.text
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("embed", [False, True])
 def test_the_real_tensorrt_rtx_builds_the_exported_graph(tmp_path, embed):
     pytest.importorskip("tensorrt_rtx")
-    export_deepstream(shapes(tmp_path, target="orin", split="gpu", embed=embed), tmp_path / "ds")
+    export_deepstream(shapes(tmp_path, embed=embed), tmp_path / "ds")
 
     options = {"target": "rtx", "app": "tensors", "verify": False, "output": tmp_path / "x.jedic"}
-    (stage,) = jedic.compile(tmp_path / "ds/model.onnx", **options).manifest.stages
+    (model,) = tmp_path.glob("ds/triton/*/1/model.onnx")
+    (stage,) = jedic.compile(model, **options).manifest.stages
 
     assert list(stage.plans) == ["gpu"]
 
 
-def test_the_command_replaces_only_its_own_files(cli, model):
-    cli("compile", "zoo:shapes", "--target", "cpu", "--no-verify", "-o", "s.jedic")
-    assert "nvinfer config-file-path=" in cli("export", "deepstream", "s.jedic", "-o", "ds").out
-    (engine := Path("ds/model.onnx_b1_gpu0_fp32.engine")).touch()
+def test_the_command_needs_the_board_and_replaces_only_its_own_files(machines, cli, model):
+    cli("compile", "zoo:shapes", "--target", "orin", "--no-verify", "-o", "s.jedic")
+    command = "export", "deepstream", "s.jedic", "-o", "ds"
+    assert "export it there" in cli(*command, status=1).err
+    assert not Path("ds").exists()
 
-    cli("export", "deepstream", "s.jedic", "-o", "ds")
+    machines.jetson()
+    for _ in range(2):
+        assert "nvinfer config-file-path=" in cli(*command).out
 
-    assert not engine.exists()
+    assert not any(stage.plans for stage in jedic.Bundle("s.jedic").manifest.stages)
     Path("ds/config_infer.txt").write_text("[property]\n")
-    assert (
-        "not written by jedic" in cli("export", "deepstream", "s.jedic", "-o", "ds", status=2).err
-    )
+    assert "not written by jedic" in cli(*command, status=2).err
     cli("compile", model, "--target", "cpu", "-o", "t.jedic")
     assert "export triton" in cli("export", "deepstream", "t.jedic", "-o", "x", status=2).err

@@ -20,7 +20,7 @@ from jedic.bundle.manifest import Manifest, Stage
 from jedic.bundle.plans import Layout, Plan
 from jedic.compiler.build.cpu_fallback import move_to_cpu
 from jedic.compiler.build.layouts import choose_layouts, choose_sram, find_images
-from jedic.compiler.build.retries import StageBuilder, Unbuildable
+from jedic.compiler.build.retries import NO_FP32, StageBuilder, Unbuildable
 from jedic.compiler.build.rounding import record_rounding
 from jedic.errors import InputError, JedicError, listed
 from jedic.files import cache_folder, sha256, write_bytes
@@ -203,6 +203,7 @@ class PlanBuilder:
         moves = [
             f"{layers_in_words(part.layers)} ({part.name}): {part.reason}"
             for part in plan.fallbacks
+            if part.reason != NO_FP32  # an export's own ends, which were never the DLA's
         ]
         if moves and self._options.strict:
             raise InputError(

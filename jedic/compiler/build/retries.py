@@ -25,6 +25,8 @@ from jedic.ir.nodes import PRECISION, layer_of, reads, writes
 from jedic.mapping import kind_of
 from jedic.passes.outline import tensor_spec
 
+NO_FP32 = "the DLA has no FP32"
+
 
 class Unbuildable(JedicError):
     """The DLA takes no part of the stage."""
@@ -41,6 +43,8 @@ class StageBuilder:
         if kind_of(blank.device) == "dla":
             for node, reason in distrusted_in_int8(graph, blank.stage):
                 self._lift(node, reason)
+            wide = (node.name for node in self._nodes if node.attrs.get(PRECISION) == "fp32")
+            self.job = replace(blank, on_gpu=dict.fromkeys(wide, NO_FP32))
 
     def build(self, layouts: dict[str, Layout]) -> tuple[Built, dict[str, Layout]]:
         """Return the plan, and the layouts that gave it."""

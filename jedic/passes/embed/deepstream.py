@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import NamedTuple, Sequence
 
 import numpy as np
 import onnx_graphsurgeon as gs
@@ -13,8 +13,8 @@ from jedic.apps.tasks.detector import as_detector
 from jedic.apps.tasks.preprocessing import Preprocessor, Rectangle
 from jedic.errors import InputError
 from jedic.ir import Graph
-from jedic.ir.nodes import is_op
-from jedic.passes.embed.driver import compute_in_fp32, name_outputs
+from jedic.ir.nodes import PRECISION, is_op
+from jedic.passes.embed.driver import name_outputs
 from jedic.passes.embed.tails import TailBuilder
 from jedic.passes.int8.scheme import RANGES
 
@@ -71,21 +71,32 @@ def add_head(graph: Graph, app: Application) -> None:
         x = new.op("Transpose", x, perm=[0, 2, 3, 1]) if layout.channels_last else x
         if dtype != np.float32:
             x = new.op("Cast", x if dtype.kind == "f" else new.op("Round", x), to=dtype.type)
+    _keep_in_fp32(new.nodes)
     if entry.name in (ranges := graph.metadata.get(RANGES, {})):
         ranges[x.name] = ranges.pop(entry.name)
 
 
 def add_tail(graph: Graph, app: Application) -> None:
     """End in a classifier's probabilities, or in the outputs of NvDsInferParseCustomTfSSD."""
-    with graph.append() as new:
+    with graph.append(layer="decode") as new:
         columns = TailBuilder(graph, new, lambda node: any(node is own for own in new.nodes))
         if (detector := as_detector(app)) is None:
             outputs = {"class_probabilities": new.op("Identity", _classes(columns, app))}
         else:
-            outputs = _detections(columns, _candidates(columns, detector), feed_of(app).place)
-    compute_in_fp32(new.nodes)
+            rows = _candidates(columns, detector)
+            if detector.options.get("nms", 1) >= 1:  # nvinfer's own limit is for each class
+                most = min(detector.options["max_detections"], rows.shape[1])
+                rows = columns.take(rows, 0, most)
+            outputs = _detections(columns, rows, feed_of(app).place)
+    _keep_in_fp32(new.nodes)
     name_outputs(graph, outputs)
     graph.refresh()
+
+
+def _keep_in_fp32(nodes: Sequence[gs.Node]) -> None:
+    """FP16 would round pixels and boxes. In a DLA stage, this also gives the nodes to the GPU."""
+    for node in nodes:
+        node.attrs[PRECISION] = "fp32"
 
 
 def _has_tail(app: Application) -> bool:

@@ -189,7 +189,7 @@ def _add_tail(
     for node in new.nodes:
         node.attrs[LAYER] = last
     if tail.top_k:
-        compute_in_fp32(new.nodes)
+        _compute_in_fp32(new.nodes)
     outputs = {**tail.outputs, **{x: graph.tensor(x) for x in app.model.evidence.unread}}
     spare = [tensor for tensor in graph.outputs if outputs.get(tensor.name) is not tensor]
     spare *= tail.loses_detail and top_k is None  # a limit that the user has not asked for
@@ -212,7 +212,7 @@ def name_outputs(
         tensor.name = name
 
 
-def compute_in_fp32(nodes: Sequence[gs.Node]) -> None:
+def _compute_in_fp32(nodes: Sequence[gs.Node]) -> None:
     """FP16 steps by half a pixel above 512. What only selects from the network may stay narrow."""
     wide: set[str] = set()
     for node in nodes:
