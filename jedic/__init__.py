@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jedic.apps.predictor import Predictor
+    from jedic.bundle.packing import pack
     from jedic.bundle.reader import Bundle
     from jedic.comparison.comparing import compare
     from jedic.compiler.build.driver import build
@@ -45,6 +46,7 @@ __all__ = [
     "compare",
     "compile",
     "load",
+    "pack",
     "plan",
 ]
 
@@ -61,6 +63,7 @@ _HOMES = {
     "compare": "jedic.comparison.comparing",
     "compile": "jedic.compiler.driver",
     "load": "jedic.models",
+    "pack": "jedic.bundle.packing",
     "plan": "jedic.planning",
 }
 

@@ -13,6 +13,7 @@ from jedic.bundle.manifest import checksum
 from jedic.mapping import Split
 from jedic.migrations import earlier_digest
 from jedic.options import Options
+from jedic.runtime.selftest import verify
 from jedic.search.profiles import read_studies, write_studies
 from jedic.tuning import session
 from tests.apps.making import manifest_of, result, specs
@@ -124,3 +125,16 @@ def test_a_profile_keeps_each_trials_precisions():
     assert [stage.precision for stage in study.trials[0].setting.stages(study.precision)] == [
         "fp16"
     ]
+
+
+def test_a_packed_bundle_opens_whole():
+    packed, folder = (jedic.Bundle(FORMAT_1 / name) for name in ("tiny.zip", "tiny.jedic"))
+    assert packed.manifest == folder.manifest
+    assert verify(packed).checks == verify(folder).checks != []
+
+
+def test_a_bundle_of_plans_alone_runs_on_its_board(machines):
+    """Its plans are those of the TensorRT double."""
+    machines.jetson("10.3.0")
+    verdict = verify(FORMAT_1 / "plans-only.zip")
+    assert [(x.device, x.passed) for x in verdict.checks] == [("dla0", True), ("gpu", True)]

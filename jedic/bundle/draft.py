@@ -12,8 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from jedic.bundle.manifest import RECIPE, Manifest, encode
-from jedic.bundle.reader import MANIFEST, Bundle
+from jedic.bundle.archive import is_archive
+from jedic.bundle.manifest import MANIFEST, RECIPE, Manifest, encode
+from jedic.bundle.reader import Bundle
 from jedic.errors import InputError
 from jedic.files import StrPath, cannot_write, hidden_sibling, link_or_copy, locked, sha256
 from jedic.overwriting import foreign
@@ -123,6 +124,11 @@ class Draft:
 
 
 def _refuse_to_replace_other_things(path: Path) -> None:
+    if is_archive(path):
+        raise InputError(
+            f"a bundle is written as a folder, so it cannot be {path}.",
+            "Name a folder with -o, and then use: jedic pack",
+        )
     if not path.exists() or (path.is_dir() and not any(path.iterdir())):
         return
     manifest = path / MANIFEST

@@ -19,7 +19,7 @@ from jedic.bundle.report import Provenance, Report
 from jedic.mapping import Assignment, StageOptions
 
 FORMAT = 1
-RECIPE = "recipe.yaml"
+MANIFEST, RECIPE = "manifest.json", "recipe.yaml"
 TASK = "application"  # its key in the metadata, which `apps.tasks.storing` reads and writes
 
 Device = Literal["gpu", "cpu", "dla0", "dla1"]
@@ -121,6 +121,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     report: Report = msgspec.field(default_factory=Report)
     provenance: Optional[Provenance] = None
     profile: Optional[Dict[str, Any]] = None  # what --profile measured, to price changed stages
+    plans_only: bool = False  # packed without the graphs that its plans stand for
     files: Dict[str, str] = {}  # SHA-256 by path
 
     def __post_init__(self) -> None:
@@ -160,7 +161,9 @@ class Manifest(msgspec.Struct, kw_only=True):
         """Return the files that the stages and the self-test refer to."""
         names = [self.calibration_cache, self.self_test.file if self.self_test else None]
         for stage in self.stages:
-            names += [stage.onnx, stage.reference, *(plan.file for plan in stage.plans.values())]
+            on_the_cpu = [stage.reference or stage.onnx] * ("cpu" in stage.devices)
+            names += on_the_cpu if self.plans_only else [stage.onnx, stage.reference]
+            names += [plan.file for plan in stage.plans.values()]
         return [name for name in names if name is not None]
 
 

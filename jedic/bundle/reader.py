@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -14,11 +15,10 @@ import msgspec
 
 from jedic import migrations
 from jedic.arrays import Array
-from jedic.bundle.manifest import FORMAT, RECIPE, Manifest, checksum
+from jedic.bundle.archive import is_archive, read_member, unpacked
+from jedic.bundle.manifest import FORMAT, MANIFEST, RECIPE, Manifest, checksum
 from jedic.errors import InputError, JedicError, suggest, wrong_kind
 from jedic.files import StrPath, inside, locked, sha256
-
-MANIFEST = "manifest.json"
 
 _REPAIR = "Copy the bundle again, or make a new one with: jedic compile MODEL"
 
@@ -27,30 +27,34 @@ def is_bundle(given: object) -> bool:
     """Tell whether the user means a bundle by this, though it may be missing or damaged."""
     if not isinstance(given, (str, os.PathLike)):
         return False
-    return Path(given).suffix == ".jedic" or os.path.isfile(Path(given) / MANIFEST)  # noqa: PTH113
+    path = Path(given)
+    return path.suffix == ".jedic" or is_archive(path) or os.path.isfile(path / MANIFEST)  # noqa: PTH113
 
 
 def files_of(bundle: Bundle) -> list[Path]:
+    if bundle.is_packed:
+        return [bundle.path]
     return [bundle.path / name for name in (MANIFEST, *bundle.files)]
 
 
 @contextmanager
 def open_whole(path: StrPath) -> Iterator[Bundle]:
-    """Open a bundle and check its files. No writer replaces it until the block ends."""
-    with _writers_waiting(_as_path(path)):
-        bundle = Bundle(path)
+    """Open a bundle and check its files, which can be read until the block ends."""
+    with _writers_waiting(_as_path(path)), (bundle := Bundle(path)).held():
         bundle.check()
         yield bundle
 
 
 class Bundle:
-    """A compiled model: a folder of stage graphs, plans and a self-test.
+    """A compiled model: stage graphs, plans and a self-test, in a folder or packed in a zip file.
 
     Opening one reads only its manifest, and runs nothing that it names.
     """
 
     def __init__(self, path: StrPath) -> None:
         self.path = _as_path(path)
+        self.is_packed = is_archive(self.path)
+        self._folder = None if self.is_packed else self.path
         fields = self._read_fields()
         self.manifest = self._to_manifest(fields)
         self._checksum = fields["checksum"]
@@ -73,27 +77,51 @@ class Bundle:
     @property
     def files(self) -> list[str]:
         """Those that the manifest lists, and the recipe, which is free to be edited or moved."""
-        return [*self.manifest.files, *[RECIPE] * (self.path / RECIPE).is_file()]
+        return [*self.manifest.files, *[RECIPE] * (self._read(RECIPE) is not None)]
+
+    @property
+    def folder(self) -> Path:
+        """Where its files lie. A packed bundle has one only while it is `held`."""
+        assert self._folder is not None
+        return self._folder
+
+    def file(self, name: str) -> Path:
+        """Return where one of its files lies."""
+        if name not in (MANIFEST, RECIPE, *self.manifest.files):
+            self.require_graphs("this")
+        return self.folder / name
+
+    def require_graphs(self, purpose: str) -> None:
+        if self.manifest.plans_only:
+            raise InputError(
+                f"{self.path} was packed with --plans-only, and {purpose} needs its graphs.",
+                "Use the bundle that it was packed from.",
+            )
 
     @property
     def has_edited_recipe(self) -> bool:
         with _writers_waiting(self.path):
-            made, path = Bundle(self.path).manifest.provenance, self.path / RECIPE
-            return path.is_file() and (made is None or sha256(path) != made.recipe_sha256)
+            made, text = Bundle(self.path).manifest.provenance, self._read(RECIPE)
+        digest = None if text is None else hashlib.sha256(text).hexdigest()
+        return digest is not None and (made is None or digest != made.recipe_sha256)
 
     def self_test(self) -> dict[str, Array] | None:
         """Return the tensors of the stored reference run, or None if there is none."""
         test = self.manifest.self_test
         with self.held():
-            return None if test is None else test.read(self.path)
+            return None if test is None else test.read(self.folder)
 
     @contextmanager
     def held(self) -> Iterator[None]:
         """Make sure that the files read in this block are those that the manifest describes.
 
         jedic's writers wait for it to end. One that came earlier, or another program, is an error.
+        A packed bundle is unpacked for just so long, so that a killed service leaves nothing.
         """
-        with _writers_waiting(self.path):
+        with _writers_waiting(self.path), ExitStack() as unpacking:
+            if self._folder is None:
+                _, self._folder = unpacking.enter_context(unpacked(self.path))
+                unpacking.callback(setattr, self, "_folder", None)
             try:
                 yield
             finally:
@@ -103,10 +131,15 @@ class Bundle:
                     )
 
     def _check_file(self, name: str) -> None:
-        if not (self.path / name).is_file():
+        if not self.file(name).is_file():
             raise self._damaged(f"{name} is missing")
-        if sha256(self.path / name) != self.manifest.files[name]:
+        if sha256(self.file(name)) != self.manifest.files[name]:
             raise self._damaged(f"{name} does not match its recorded hash")
+
+    def _read(self, name: str) -> bytes | None:
+        if self._folder is None:
+            return read_member(self.path, name)
+        return (self._folder / name).read_bytes() if (self._folder / name).is_file() else None
 
     def _to_manifest(self, fields: dict[str, Any]) -> Manifest:
         version = fields.get("format")
@@ -132,20 +165,20 @@ class Bundle:
         return manifest
 
     def _read_fields(self) -> dict[str, Any]:
-        if not self.path.exists():
+        if not (self._folder or self.path).exists():
             neighbours = [path.name for path in self.path.parent.glob("*.jedic")]
             raise InputError(
                 f"the bundle {self.path} does not exist.",
                 suggest(f"{self.path.stem}.jedic", neighbours),
                 "Make one with: jedic compile MODEL",
             )
-        if not (self.path / MANIFEST).is_file():
+        if (text := self._read(MANIFEST)) is None:
             raise InputError(
-                f"{self.path} is not a bundle, which is a folder that holds a {MANIFEST}.",
+                f"{self.path} is not a bundle, which is a folder or a zip file with a {MANIFEST}.",
                 "Make one with: jedic compile MODEL",
             )
         try:
-            fields = json.loads((self.path / MANIFEST).read_bytes())
+            fields = json.loads(text)
         except (ValueError, RecursionError) as error:
             raise self._damaged(f"{MANIFEST} is not valid JSON ({error})") from None
         if not isinstance(fields, dict):

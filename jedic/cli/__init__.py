@@ -29,6 +29,7 @@ _COMMANDS = (
     "plan",
     "build",
     "verify",
+    "pack",
     "run",
     "bench",
     "tune",

@@ -63,6 +63,7 @@ def command(
         from jedic.tuning.layer_times import LayerTimes
 
         refuse_foreign_page(html)
+        opened.require_graphs("--layers")
     with output.progress() as progress:
         ensure_built(opened, backend, plugins=plugin or (), progress=progress)
     with inputs_or_made_up(inputs or (), opened.manifest, app) as frames:

@@ -18,7 +18,7 @@ from jedic.apps.tasks.storing import task_of, with_task
 from jedic.apps.tasks.task import Task
 from jedic.arrays import Array
 from jedic.bundle.manifest import TASK, Manifest, TensorSpec
-from jedic.bundle.reader import Bundle, is_bundle
+from jedic.bundle.reader import Bundle, is_bundle, open_whole
 from jedic.errors import InputError
 from jedic.ir import Graph
 from jedic.ir.graph import FACTORS
@@ -63,7 +63,7 @@ class Side:
         )
         if manifest.calibration_cache is not None:
             self.graph = _after_resizing(join_stages(source, quantized=True), manifest)
-            cache = source.path / manifest.calibration_cache
+            cache = source.file(manifest.calibration_cache)
             self.int8 = read_table(cache, self.graph) or self.int8
 
     @cached_property
@@ -178,13 +178,13 @@ def open_sides(models: Sequence[Model], options: Options, *, on_arrays: bool) ->
     sides: dict[int, Side] = {}
     for index in sorted(range(2), key=lambda index: not is_bundle(models[index])):
         model, other = models[index], next(iter(sides.values()), None)
-        source: Graph | Bundle
-        if is_bundle(model):
-            (source := Bundle(model)).check()  # type: ignore[arg-type]
-        else:
-            source = _load_like(model, options, other if other and other.bundle else None)
         name = os.fspath(model) if isinstance(model, (str, os.PathLike)) else model_name(model)
-        sides[index] = Side(name, source, request)
+        if is_bundle(model):
+            with open_whole(name) as bundle:
+                sides[index] = Side(name, bundle, request)
+        else:
+            graph = _load_like(model, options, other if other and other.bundle else None)
+            sides[index] = Side(name, graph, request)
     pair = [sides[0], sides[1]]
     for index, (side, other) in enumerate((pair, pair[::-1])):
         if isinstance(side.source, Graph) and not on_arrays and (task := _lent_task(other, side)):

@@ -58,6 +58,7 @@ def export_deepstream(
     """
     building: dict[str, Any] = {"plugins": plugins, "progress": progress}
     with open_whole(path) as bundle, TemporaryDirectory(prefix="jedic-") as scratch:
+        bundle.require_graphs("the export")
         _leave_out_resizing(manifest := bundle.manifest)
         app = _application(bundle)
         _require_a_batch_that_fits(manifest)
@@ -80,7 +81,7 @@ def _write_files(fitted: Bundle, app: Application, folder: Path, building: dict[
     manifest = fitted.manifest
     if _is_one_plan(manifest):
         (plan,) = manifest.stages[0].plans.values()
-        shutil.copyfile(fitted.path / plan.file, folder / nvinfer.ENGINE)
+        shutil.copyfile(fitted.file(plan.file), folder / nvinfer.ENGINE)
         name, config = nvinfer.CONFIG, nvinfer.infer_config(app, manifest)
     else:
         ensemble = export_triton(fitted, folder / nvinfer.REPOSITORY, **building)
@@ -165,7 +166,7 @@ def _fitted_to_deepstream(bundle: Bundle, app: Application, place: Path) -> Bund
 def _extend_the_stage(bundle: Bundle, app: Application, manifest: Manifest, draft: Draft) -> None:
     """nvinfer runs one plan, on one device."""
     (stage,) = manifest.stages
-    graph = load(bundle.path / stage.onnx)
+    graph = load(bundle.file(stage.onnx))
     if needs_head(app, manifest.inputs[0].dtype):
         add_head(graph, app)
     add_tail(graph, app)
@@ -178,7 +179,7 @@ def _add_stages(bundle: Bundle, app: Application, manifest: Manifest, draft: Dra
     device = "cpu" if manifest.target == "cpu" else "gpu"
     for file in manifest.files:
         if file.startswith("stages/"):
-            link_or_copy(bundle.path / file, draft.file(file))
+            link_or_copy(bundle.file(file), draft.file(file))
     if needs_head(app, manifest.inputs[0].dtype):
         manifest.stages.insert(0, _stage(draft, _head(app, manifest.inputs[0]), device))
         manifest.inputs = manifest.stages[0].inputs

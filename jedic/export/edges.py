@@ -40,6 +40,7 @@ def with_plain_edges(bundle: Bundle, **build_options: Any) -> Iterator[Bundle]:
     if not outdated and not any(map(_has_scalars, stages)):
         yield bundle
         return
+    bundle.require_graphs("fitting its plans to Triton")
     if outdated:
         require_plugins(bundle.manifest, build_options.get("plugins", ()))
     with tempfile.TemporaryDirectory(prefix="jedic-") as scratch:
@@ -81,9 +82,9 @@ def _copy_without_scalars(bundle: Bundle, place: Path) -> Bundle:
     with Draft(place) as draft:
         for file in bundle.files:
             if file in graphs:
-                _save_without_scalars(bundle.path / file, draft.file(file))
+                _save_without_scalars(bundle.file(file), draft.file(file))
             elif not file.startswith(graphs):  # their external data is written anew
-                link_or_copy(bundle.path / file, draft.file(file))
+                link_or_copy(bundle.file(file), draft.file(file))
         return draft.commit(manifest)
 
 

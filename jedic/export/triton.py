@@ -156,13 +156,13 @@ def _tensor(tensor: TensorSpec, dtype: str) -> Message:
 
 def _copy_files(bundle: Bundle, model: _Model, folder: Path) -> None:
     if model.plan is not None:
-        shutil.copyfile(bundle.path / model.plan.file, folder / "model.plan")
+        shutil.copyfile(bundle.file(model.plan.file), folder / "model.plan")
         return
     graph = (model.kind == "cpu" and model.stage.reference) or model.stage.onnx
-    shutil.copyfile(bundle.path / graph, folder / "model.onnx")
+    shutil.copyfile(bundle.file(graph), folder / "model.onnx")
     for file in bundle.files:
         if file.startswith(f"{graph}."):  # external data, which the graph names
-            shutil.copyfile(bundle.path / file, folder / Path(file).name)
+            shutil.copyfile(bundle.file(file), folder / Path(file).name)
 
 
 def _write_config(folder: Path, config: Message) -> None:

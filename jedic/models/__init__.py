@@ -180,4 +180,4 @@ def model_name(model: Model) -> str:
     if spec.lower().startswith(_ZOO):
         return Path(spec[len(_ZOO) :]).name
     path = Path(spec)
-    return path.stem if path.suffix.lower() in (".onnx", ".jedic", *_DARKNET) else path.name
+    return path.stem if path.suffix.lower() in (".onnx", ".jedic", ".zip", *_DARKNET) else path.name

@@ -18,14 +18,15 @@ from jedic.models.onnx import load_onnx
 
 def load_bundle(bundle: Bundle) -> Graph:
     """Return what its reference run computes, with its task, and with no layer placed."""
-    bundle.check()
-    graph = join_stages(bundle, quantized=True)
+    with bundle.held():
+        bundle.check()
+        graph = join_stages(bundle, quantized=True)
+        graph.metadata = copy.deepcopy(bundle.manifest.metadata)
+        if (cache := bundle.manifest.calibration_cache) is not None:
+            record_factors(graph, read_factors(read_cache(bundle.file(cache))))
     for node in graph.nodes:
         for tag in (DEVICE, PRECISION, STAGE):
             node.attrs.pop(tag, None)
-    graph.metadata = copy.deepcopy(bundle.manifest.metadata)
-    if (cache := bundle.manifest.calibration_cache) is not None:
-        record_factors(graph, read_factors(read_cache(bundle.path / cache)))
     return graph
 
 
@@ -40,7 +41,7 @@ def join_stages(bundle: Bundle, *, quantized: bool) -> Graph:
             stage.reference if quantized and stage.precision == "int8" else stage.onnx
             for stage in manifest.stages
         )
-        parts = [load_onnx(bundle.path / str(file), {}, None, None) for file in files]
+        parts = [load_onnx(bundle.file(str(file)), {}, None, None) for file in files]
     whole, cloner = parts[0].subgraph([], [], []), Cloner()
     whole.name, whole.metadata = manifest.model, {}
     edges = {

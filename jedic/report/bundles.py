@@ -73,7 +73,8 @@ def bundle_text(bundle: Bundle, *, every: bool = False) -> Text:
     yield from _checks_text(manifest)
     if manifest.provenance is not None and RECIPE in bundle.files:
         edited = ", which has been edited since" * bundle.has_edited_recipe
-        yield f"Recipe: {bundle.path / RECIPE}{edited}"
+        place = f"{RECIPE} in {bundle.path}" if bundle.is_packed else bundle.path / RECIPE
+        yield f"Recipe: {place}{edited}"
     yield from _plans_text(bundle, every=every)
     if every and manifest.report.layers:
         yield _layers_table(manifest.report.layers)

@@ -122,9 +122,9 @@ def inspect_any(subject: Graph | Bundle) -> Inspection:
 
 def inspect_bundle(bundle: Bundle) -> Inspection:
     """Describe a bundle's layers as they are in its stages, after any rewrites."""
-    bundle.check()
-    manifest = bundle.manifest
-    graph = join_stages(bundle, quantized=False)
+    with bundle.held():
+        bundle.check()
+        manifest, graph = bundle.manifest, join_stages(bundle, quantized=False)
     verdicts = [Verdict("")] * len(graph.layers)  # its report says what the DLA made of each
     precision = manifest.stages[0].precision
     assignments = [stage.assignment for stage in manifest.stages]

@@ -52,6 +52,7 @@ class Loaded:
         self._loader, absence = usable_loader(manifest, backend)
         self.is_reference = absence is not None
         if absence is not None:
+            bundle.require_graphs(f"a run on the CPU, as {absence.message.rstrip('.')},")
             _log.warning(
                 "this is a reference run on ONNX Runtime (CPU), as %s Its speed says nothing "
                 "about that of target %s.",
@@ -113,11 +114,10 @@ class Loaded:
         return placed
 
     def _load(self, index: int, stage: Stage, device: str | None) -> Program:
-        folder = self._bundle.path
         try:
             if self._loader is None or device is None:
                 return self._load_on_cpu(index, stage)
-            plan = folder / stage.plans[kind_of(device)].file
+            plan = self._bundle.file(stage.plans[kind_of(device)].file)
             return self._loader.load(plan, stage, device, backend_plugins(self._plugins))
         except JedicError as error:
             message = f"cannot load stage {index} on {device or 'the CPU'}: {error.message}"
@@ -144,7 +144,7 @@ class Loaded:
         return self._load_file(reference, stage)
 
     def _load_file(self, backend: str, stage: Stage) -> HostProgram:
-        loader, file = find_loader(backend), self._bundle.path / (stage.reference or stage.onnx)
+        loader, file = find_loader(backend), self._bundle.file(stage.reference or stage.onnx)
         assert isinstance(loader, CpuLoader)
         loader.threads = self._threads_per_session()
         return loader.load(file, stage, "cpu", [*map(Path, onnxruntime_plugins(self._plugins))])

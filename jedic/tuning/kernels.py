@@ -92,7 +92,7 @@ def _on_devices(
             run_stage(stream, slot, TIMEOUT)  # the first is slow
             tensors.update({t.name: slot.peek(t.name).copy() for t in stage.outputs})
             if isinstance(placed.program, Engine):
-                graph = load(bundle.path / stage.onnx)
+                graph = load(bundle.file(stage.onnx))
                 kernels += _of_an_engine(placed.program, graph, stream, slot, seconds)
     return kernels
 
@@ -157,7 +157,7 @@ def _on_the_cpu(
     plugins: Sequence[StrPath],
 ) -> list[Kernel]:
     stage: Stage = bundle.manifest.stages[index]
-    path, libraries = bundle.path / (stage.reference or stage.onnx), onnxruntime_plugins(plugins)
+    path, libraries = bundle.file(stage.reference or stage.onnx), onnxruntime_plugins(plugins)
     with tempfile.TemporaryDirectory(prefix="jedic-") as folder:
         simulate = stage.precision == "int8"
         session = Session(path, simulate=simulate, plugins=libraries, profile=Path(folder))

@@ -11,6 +11,7 @@ from jedic.backends.backend import Backend
 from jedic.board.jetson import find_board
 from jedic.bundle.draft import Draft
 from jedic.bundle.manifest import Manifest
+from jedic.bundle.packing import editing
 from jedic.bundle.reader import Bundle
 from jedic.compiler.build.plans import PlanBuilder
 from jedic.compiler.build.rounding import record_rounding
@@ -19,7 +20,7 @@ from jedic.files import StrPath
 from jedic.limits import whole_number
 from jedic.options import Options
 from jedic.progress import Progress, no_progress
-from jedic.runtime.loading import plan_kinds
+from jedic.runtime.loading import plan_kinds, why_outdated
 from jedic.runtime.plugins import onnxruntime_plugins
 from jedic.runtime.registry import backend_name, find_loader
 from jedic.targets import find_target
@@ -41,9 +42,9 @@ def build(
 ) -> Bundle:
     """Build the plans that are missing or outdated. A failure leaves the bundle as it was."""
     given = Bundle(bundle)
-    given.check()
     manifest = copy.deepcopy(given.manifest)
     if not any(map(plan_kinds, manifest.stages)):
+        given.check()
         return given
     if workspace is not None:
         manifest.workspace = whole_number("--workspace", workspace, 1, limits.WORKSPACE_MIB)
@@ -55,16 +56,21 @@ def build(
         raise JedicError(
             f"cannot build plans for target {manifest.target}, as {absence.message}", *absence.hints
         ) from None
+    if manifest.plans_only and not (force or linear or why_outdated(manifest, builder)):
+        given.check()
+        return given
+    given.require_graphs("a build")
     options = Options(strict=strict, timing_cache=timing_cache, plugins=plugins, progress=progress)
-    with Draft(given) as draft:
-        with given.held():
-            for file in given.files:
+    with editing(given) as folder, Draft(folder) as draft:
+        with folder.held():
+            for file in folder.files:
                 if not file.startswith("plans/"):
                     draft.keep(file)
         PlanBuilder(
             draft, manifest, options, name, builder, reuse=not force, linear=linear
         ).build_all()
-        return draft.commit(manifest)
+        built = draft.commit(manifest)
+    return Bundle(given) if given.is_packed else built
 
 
 def build_plans(draft: Draft, manifest: Manifest, options: Options) -> None:

@@ -1,0 +1,74 @@
+"""`jedic.pack`: a bundle as one file."""
+
+from __future__ import annotations
+
+import copy
+import logging
+import shlex
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Iterator
+
+from jedic.bundle.archive import SIGNATURE, SUFFIX, unpacked, write_archive
+from jedic.bundle.manifest import MANIFEST, Manifest, encode
+from jedic.bundle.reader import Bundle, open_whole
+from jedic.errors import InputError, JedicError, listed
+from jedic.files import StrPath, replacing, walk_files
+from jedic.mapping import kind_of
+from jedic.overwriting import refuse_foreign, refuse_overwriting
+
+_log = logging.getLogger(__name__)
+
+
+def pack(bundle: StrPath, output: StrPath | None = None, *, plans_only: bool = False) -> Bundle:
+    """Write the bundle to `output`, by default `./NAME.zip`. The same bundle gives the same bytes.
+
+    With `plans_only`, leave out the graphs that the built plans stand for.
+    """
+    with open_whole(bundle) as whole:
+        path = Path(output or whole.path.resolve().stem + SUFFIX)
+        if path.suffix.lower() != SUFFIX:
+            raise InputError(f"{path} cannot name a packed bundle.", f"End the name in {SUFFIX}.")
+        refuse_overwriting(path, [whole.path])
+        refuse_foreign(path, SIGNATURE, "a packed bundle")
+        members: dict[str, Path | bytes] = {x: whole.file(x) for x in (MANIFEST, *whole.files)}
+        present = (file for file in walk_files(whole.folder) if file.resolve() != path.resolve())
+        if others := sorted({str(x.relative_to(whole.folder)) for x in present} - {*members}):
+            _log.info("left out, as they are not the bundle's own: %s.", listed(others))
+        if plans_only:
+            manifest = _without_graphs(whole)
+            for name in whole.manifest.files.keys() - manifest.files.keys():
+                del members[name]
+            members[MANIFEST] = encode(manifest)
+        with replacing(path) as file:
+            write_archive(file, members)
+    return Bundle(path)
+
+
+@contextmanager
+def editing(bundle: Bundle) -> Iterator[Bundle]:
+    """Yield it as a checked folder. A packed one is packed again afterwards, with all it held."""
+    bundle.check()
+    if not bundle.is_packed:
+        yield bundle
+        return
+    with replacing(bundle.path) as file, unpacked(bundle.path) as (root, folder):
+        if (unpacked_bundle := Bundle(folder)).manifest != bundle.manifest:
+            raise JedicError(f"{bundle.path} was replaced while it was being read.", "Try again.")
+        yield unpacked_bundle
+        files = (path for path in root.rglob("*") if path.is_file())
+        write_archive(file, {path.relative_to(root).as_posix(): path for path in files})
+
+
+def _without_graphs(bundle: Bundle) -> Manifest:
+    manifest = copy.deepcopy(bundle.manifest)
+    for index, stage in enumerate(manifest.stages):
+        if {kind_of(device) for device in stage.devices} - {"cpu", *stage.plans}:
+            raise InputError(
+                f"stage {index} of {bundle.path} has no plan yet, so its graph is needed.",
+                f"On a board, run this first: jedic build {shlex.quote(str(bundle.path))}",
+            )
+    manifest.plans_only, manifest.calibration_cache = True, None
+    needed = tuple(manifest.named_files())  # a graph's external data is named after it
+    manifest.files = {name: x for name, x in manifest.files.items() if name.startswith(needed)}
+    return manifest
