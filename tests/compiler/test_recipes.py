@@ -13,6 +13,7 @@ import yaml
 import jedic
 from jedic.options import FLAGS
 from tests.graphs import chain, kernel, noise, parse, save
+from tests.marks import slow_but
 from tests.passes.int8.test_quantizing import PLAIN, SAMPLES, unbalanced
 from tests.search.graphs import convolutions
 from tests.search.test_promises import sensitive_start
@@ -220,7 +221,7 @@ def test_a_stored_recipe_still_serves(tmp_path):
     assert recipe_of(bundle) == yaml.safe_load(recipe.read_text())
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", slow_but(range(3), range(8)))
 def test_inspect_plan_and_compile_come_to_one_recipe(cli, tmp_path, seed):
     chance = random.Random(seed)
     model = [sensitive_start(), unbalanced(2, 2, 3), chain("Conv", "Relu", "Conv", channels=64)]

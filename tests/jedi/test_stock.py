@@ -16,8 +16,6 @@ from tests.models.darknet.folders import write_tkdnn_folder
 from tests.models.darknet.references import Reference
 from tests.models.zoo.naive_centernet import CenterNet
 
-QUICK = ("yolov3tiny",)
-
 
 def write_weights(data, cfg, folder):
     if cfg is None:
@@ -29,25 +27,15 @@ def write_weights(data, cfg, folder):
     reference.weights.unlink()
 
 
-@pytest.mark.parametrize(
-    ("name", "size"),
-    [
-        *((name, 96) for name in QUICK),
-        *(
-            pytest.param(name, None, marks=[pytest.mark.slow, pytest.mark.timeout(3600)])
-            for name in STOCK
-        ),
-    ],
-)
-def test_jedis_own_file_runs_to_the_end(cli, data, name, size):
-    """Only the paths and the number of images are changed, and for the quick ones the size."""
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("name", STOCK)
+def test_jedis_own_file_runs_to_the_end(cli, data, name):
+    """Only the paths and the number of images are changed."""
     cfg = STOCK[name][0]
     write_weights(data, cfg, Path("bin"))
     if cfg is not None:
-        text = (data / f"darknet/cfg/{cfg}.cfg").read_text()
-        Path("net.cfg").write_text(
-            re.sub(r"(?m)^(width|height)=\d+", rf"\1={size}", text) if size else text
-        )
+        shutil.copyfile(data / f"darknet/cfg/{cfg}.cfg", "net.cfg")
     photos = sorted((data / "coco/val2017").glob("*.jpg"))[:8]
     Path("photos.txt").write_text("".join(f"{photo}\n" for photo in photos))
     text = (data / f"jedi/configs/{name}.cfg").read_text()

@@ -18,6 +18,7 @@ from jedic.runtime.tensorrt import engines
 from jedic.runtime.tensorrt.library import TENSORRT, Library, open_library
 from tests.backends.models import frames, save, with_determinant, with_selection, worst_error
 from tests.doubles.machines import JETPACKS, WITH_DLA
+from tests.marks import slow_but
 
 FP16_ERROR = 3e-3
 MACHINES = [*JETPACKS, "workstation", "rtx"]
@@ -112,7 +113,7 @@ def test_gpu_stages_run_on_every_tensorrt(machines, compiled, model, name, preci
         assert worst_error(model, pipeline) < error
 
 
-@pytest.mark.parametrize("version", WITH_DLA)
+@pytest.mark.parametrize("version", slow_but(["10.3.0", "11.4.1.5"], WITH_DLA))
 @pytest.mark.parametrize("precision", ["int8", "int8:int8:fp16", "fp32:int8:int8"])
 def test_int8_crosses_stages_with_one_scale(machines, compiled, model, version, precision):
     machines.jetson(version)
@@ -264,7 +265,7 @@ def test_yolo_fastest_finds_the_same_on_twenty_photos(machines, data, tmp_path, 
     compare_detections(machines, data, tmp_path, cli, name, 20)
 
 
-@pytest.mark.parametrize("name", MACHINES)
+@pytest.mark.parametrize("name", slow_but(["8.5.2.2", "11.4.1.5"], MACHINES))
 def test_yolo_fastest_finds_what_onnx_runtime_does(machines, data, tmp_path, cli, name):
     compare_detections(machines, data, tmp_path, cli, name, 2)
 

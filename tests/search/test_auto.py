@@ -6,6 +6,7 @@ import jedic
 from jedic.options import Options
 from jedic.report.inspection import inspect_model
 from jedic.wording import about
+from tests.marks import slow_but
 from tests.search.graphs import convolutions, random_network
 from tools import networks
 
@@ -132,7 +133,7 @@ def test_a_network_of_one_node_has_one_stage_and_a_finite_estimate(op):
     assert 0 < report.estimated_fps <= 1e6
 
 
-@pytest.mark.parametrize("split", [None, "auto", "gpu:gpu"])
+@pytest.mark.parametrize("split", slow_but(["auto"], [None, "auto", "gpu:gpu"]))
 def test_batch_auto_is_as_large_as_pays_within_the_latency(split):
     def chosen(**options):
         found = plan("zoo:shapes", target="orin-nano", split=split, batch="auto", **options)

@@ -70,6 +70,7 @@ def test_a_pipeline_that_its_host_held_back_only_bounds_the_estimate(read):
     assert fitted == replace(fit_costs.PRIOR, dla_depthwise=0.016)
 
 
+@pytest.mark.slow
 def test_the_constants_fit_the_rows_whose_networks_are_quick_to_load(data):
     cases = [case for case in read_cases(data / "boards/timings.json") if case.is_whole]
     predictions = [fit_costs.Prediction(case, case.predict(Constants())) for case in cases]

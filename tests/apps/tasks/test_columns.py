@@ -9,6 +9,7 @@ from jedic.apps.tasks.storing import task_of
 from tests.apps.forms import CELLS, CENTRE, CORNERS, Form, table
 from tests.apps.making import assert_found, floats
 from tests.graphs import noise, parse
+from tests.marks import slow_but
 from tests.passes.embed.models import TASKS, ultralytics
 
 GREY = np.full((64, 64, 3), 90, np.uint8)
@@ -168,7 +169,9 @@ def derived(graph):
 
 @pytest.mark.parametrize("embed", [False, True])
 @pytest.mark.parametrize("edit", [tapped, tapped_first, pooled, derived])
-@pytest.mark.parametrize("task", ["detect", "segment", "darknet", "detect without metadata"])
+@pytest.mark.parametrize(
+    "task", [*slow_but(["darknet"], ["detect", "segment", "darknet"]), "detect without metadata"]
+)
 def test_adding_an_output_to_a_detector_keeps_its_task(tmp_path, task, edit, embed):
     graph = TASKS[task][0](1) if task in TASKS else ultralytics(1, "detect")
     graph.properties = graph.properties if task in TASKS else {}

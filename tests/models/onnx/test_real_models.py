@@ -5,6 +5,7 @@ import pytest
 import jedic
 from jedic.ir.samples import sample_inputs
 from tests.graphs import assert_same, run_bundle, run_onnx
+from tests.marks import slow_but
 
 FLOAT_MODELS = {
     "FastestDet": None,
@@ -16,7 +17,7 @@ FLOAT_MODELS = {
 MODELS = {**FLOAT_MODELS, "FastestDet_qdq": None, "yunet_int8_qlinear": None}
 
 
-@pytest.mark.parametrize("split", ["cpu", "cpu:cpu:cpu"])
+@pytest.mark.parametrize("split", slow_but(["cpu:cpu:cpu"], ["cpu", "cpu:cpu:cpu"]))
 @pytest.mark.parametrize("name", MODELS)
 def test_real_models_match_onnx_runtime_whole_and_cut(data, tmp_path, name, split):
     path = data / "onnx" / f"{name}.onnx"

@@ -7,6 +7,7 @@ from jedic.ir.nodes import attributes
 from jedic.models.darknet import load_darknet
 from jedic.models.zoo import load_zoo
 from jedic.models.zoo.catalog import MODELS
+from tests.marks import slow_but
 from tests.models.darknet.references import Reference
 
 # Layers, and the bytes of a weights file for darknet's cfg.
@@ -21,10 +22,6 @@ DARKNET = {
     "csresnext50-panet-spp": (138, 228_123_400),
     "densenet201-yolo": (306, 107_263_240),
 }
-
-
-def slow_but(quick, names):
-    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
 def as_published(name):

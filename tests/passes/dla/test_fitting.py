@@ -199,7 +199,9 @@ def test_fp16_on_orins_dla_gets_a_warning(build, caplog, target, warned):
     assert ("17.7 ms" in caplog.text) == warned
 
 
-@pytest.mark.parametrize(("size", "loadables"), [(416, 1), (608, 2)])
+@pytest.mark.parametrize(
+    ("size", "loadables"), [(416, 1), pytest.param(608, 2, marks=pytest.mark.slow)]
+)
 def test_yolov4s_backbone_stays_on_the_dla(size, loadables):
     options = Options(target="orin", split="dla:gpu@layer120", input_shape=(1, 3, size, size))
     *on_dla, on_gpu = inspect_model("zoo:yolov4", options).stages
@@ -212,6 +214,7 @@ STOCK = ["yolov2", "yolov3-spp", "yolov4", "yolov4-tiny", "yolov4-csp", "yolov7-
 STOCK += ["csresnext50-panet-spp", "resnet50"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("path", "shape"),
     [(f"darknet/cfg/{name}.cfg", "1x3x416x416") for name in STOCK]
