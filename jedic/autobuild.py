@@ -7,7 +7,7 @@ import shlex
 from typing import Any
 
 from jedic.bundle.reader import Bundle
-from jedic.errors import InputError, JedicError
+from jedic.errors import JedicError
 from jedic.runtime.loading import usable_loader, why_outdated
 from jedic.runtime.registry import cpu_backend
 
@@ -19,11 +19,7 @@ def ensure_built(bundle: Bundle, backend: str | None = None, **options: Any) -> 
     loader, _ = usable_loader(bundle.manifest, backend)
     if loader is None or not (reason := why_outdated(bundle.manifest, loader)):
         return bundle
-    if bundle.manifest.plans_only:
-        raise InputError(
-            f"{bundle.path} cannot run here, and has no graphs to build from: {reason}",
-            "Build the whole bundle on a board like this one, and pack it again.",
-        )
+    bundle.require_graphs(f"a build, as {reason.rstrip('.')},")
     _log.info("building the plans of %s first, as %s", bundle.path, reason)
     return build(bundle, backend=None if cpu_backend(backend) else backend, **options)
 

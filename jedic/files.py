@@ -34,6 +34,8 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         raise cannot_write(path, error) from None
     try:
         with file:
+            with suppress(OSError):  # there is no earlier file, or the disk has no modes
+                shutil.copymode(path, partial)
             yield file
         partial.replace(path)
     finally:

@@ -60,7 +60,7 @@ class Predictor:
         self.names = application.names
         size = tile_size(application, tile)
         with self.bundle.held():
-            self._pipeline = Pipeline(bundle, **pipeline_options)
+            self._pipeline = Pipeline(self.bundle, **pipeline_options)
         self.inference = Inference(self._pipeline, application, max_wait=max_wait, tile=size)
 
     def __enter__(self) -> Predictor:

@@ -140,7 +140,8 @@ def run_bundle(
 
         if not isinstance(bundle, Pipeline):
             with opened_bundle.held():  # or the stages might not be the application's
-                bundle = opened.enter_context(Pipeline(bundle, buffers=buffers, **loading("first")))
+                bundle = Pipeline(opened_bundle, buffers=buffers, **loading("first"))
+                opened.enter_context(bundle)
         if then is not None and not isinstance(then, Predictor):
             then = opened.enter_context(Predictor(then, **loading("then")))
         statistics = run(

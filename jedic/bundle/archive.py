@@ -7,7 +7,7 @@ import os
 import shutil
 import stat
 import zlib
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory, gettempdir
 from typing import BinaryIO, Iterator, Mapping
@@ -16,18 +16,22 @@ from zipfile import ZIP_DEFLATED, ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 from jedic import limits
 from jedic.bundle.manifest import MANIFEST
 from jedic.errors import InputError, JedicError, first_line
+from jedic.files import locked
+from jedic.overwriting import bears
 from jedic.wording import size
 
 SUFFIX = ".zip"
 SIGNATURE = b"A bundle, packed by jedic."
 
+_SCRATCH, _CONTENT = "jedic-unpacked-", "content"
+_NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 _UNIX, _PLAIN_FILE = 3, (stat.S_IFREG | 0o644) << 16
 # zipfile has no error of its own for a password or a broken stream.
 _DAMAGE = BadZipFile, EOFError, OSError, RuntimeError, ValueError, zlib.error
 
 
 def is_archive(path: Path) -> bool:
-    return path.suffix.lower() == SUFFIX and not path.is_dir()
+    return not path.is_dir() and (path.suffix.lower() == SUFFIX or bears(path, SIGNATURE))
 
 
 def write_archive(file: BinaryIO, members: Mapping[str, Path | bytes]) -> None:
@@ -62,14 +66,27 @@ def read_member(path: Path, name: str) -> bytes | None:
 @contextmanager
 def unpacked(path: Path) -> Iterator[tuple[Path, Path]]:
     """Yield a temporary folder with all of the archive, and the bundle's folder in it."""
-    with TemporaryDirectory(prefix="jedic-") as scratch:
-        root = Path(scratch, "archive")  # a draft needs room beside its bundle
+    _clean_up_after_others()
+    with TemporaryDirectory(prefix=_SCRATCH) as scratch, locked(Path(scratch)):
+        root = Path(scratch, _CONTENT, "archive")  # a draft locks and writes the folder above it
         with _opened(path) as (archive, folder):
             needed = sum(entry.file_size for entry in archive.infolist())
             if needed > shutil.disk_usage(scratch).free:
                 raise _no_room(path, size(needed))
             archive.extractall(root)
         yield root, root / folder
+
+
+def _clean_up_after_others() -> None:
+    """Remove what a killed process had unpacked. A living one holds its folder's lock."""
+    for content in Path(gettempdir()).glob(f"{_SCRATCH}*/{_CONTENT}"):
+        with suppress(OSError), locked(content.parent, wait=False):
+            shutil.rmtree(content.parent)
+
+
+def names_in(path: Path) -> set[str]:
+    with _opened(path) as (archive, _):
+        return set(archive.namelist())
 
 
 @contextmanager
@@ -81,7 +98,7 @@ def _opened(path: Path) -> Iterator[tuple[ZipFile, PurePosixPath]]:
                 _refuse_strange_entries(path, archive.infolist())
                 yield archive, _bundle_folder(path, archive.namelist())
         except _DAMAGE as error:
-            if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+            if isinstance(error, OSError) and error.errno in _NO_ROOM:
                 raise _no_room(path, "more space") from None
             raise InputError(
                 f"{path} is damaged, or is no zip file that jedic reads: {first_line(error)}.",
@@ -90,7 +107,7 @@ def _opened(path: Path) -> Iterator[tuple[ZipFile, PurePosixPath]]:
 
 
 def _refuse_strange_entries(path: Path, entries: list[ZipInfo]) -> None:
-    seen = set()
+    seen, folders = set(), {x for entry in entries for x in PurePosixPath(entry.filename).parents}
     for entry in entries:
         name = PurePosixPath(entry.orig_filename.replace("\\", "/"))
         if name.is_absolute() or ".." in name.parts:
@@ -99,7 +116,7 @@ def _refuse_strange_entries(path: Path, entries: list[ZipInfo]) -> None:
             fault = "is a link"
         elif entry.compress_type not in (ZIP_STORED, ZIP_DEFLATED):
             fault = "is compressed by another method than Deflate"
-        elif name in seen:
+        elif name in seen or (name in folders and not entry.is_dir()):
             fault = "comes twice"
         else:
             seen.add(name)

@@ -5,17 +5,17 @@ from __future__ import annotations
 import copy
 import logging
 import shlex
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Iterator
 
-from jedic.bundle.archive import SIGNATURE, SUFFIX, unpacked, write_archive
+from jedic.bundle.archive import SIGNATURE, SUFFIX, names_in, unpacked, write_archive
 from jedic.bundle.manifest import MANIFEST, Manifest, encode
 from jedic.bundle.reader import Bundle, open_whole
 from jedic.errors import InputError, JedicError, listed
-from jedic.files import StrPath, replacing, walk_files
+from jedic.files import StrPath, cannot_write, replacing, walk_files
 from jedic.mapping import kind_of
-from jedic.overwriting import refuse_foreign, refuse_overwriting
+from jedic.overwriting import foreign, refuse_foreign, refuse_overwriting
 
 _log = logging.getLogger(__name__)
 
@@ -23,14 +23,15 @@ _log = logging.getLogger(__name__)
 def pack(bundle: StrPath, output: StrPath | None = None, *, plans_only: bool = False) -> Bundle:
     """Write the bundle to `output`, by default `./NAME.zip`. The same bundle gives the same bytes.
 
-    With `plans_only`, leave out the graphs that the built plans stand for.
+    With `plans_only`, leave out the graphs that the built plans stand for, and write
+    `./NAME.plans.zip` by default.
     """
     with open_whole(bundle) as whole:
-        path = Path(output or whole.path.resolve().stem + SUFFIX)
+        path = Path(output or whole.path.resolve().stem + ".plans" * plans_only + SUFFIX)
         if path.suffix.lower() != SUFFIX:
             raise InputError(f"{path} cannot name a packed bundle.", f"End the name in {SUFFIX}.")
         refuse_overwriting(path, [whole.path])
-        refuse_foreign(path, SIGNATURE, "a packed bundle")
+        _refuse_to_replace_other_things(path)
         members: dict[str, Path | bytes] = {x: whole.file(x) for x in (MANIFEST, *whole.files)}
         present = (file for file in walk_files(whole.folder) if file.resolve() != path.resolve())
         if others := sorted({str(x.relative_to(whole.folder)) for x in present} - {*members}):
@@ -40,8 +41,11 @@ def pack(bundle: StrPath, output: StrPath | None = None, *, plans_only: bool = F
             for name in whole.manifest.files.keys() - manifest.files.keys():
                 del members[name]
             members[MANIFEST] = encode(manifest)
-        with replacing(path) as file:
-            write_archive(file, members)
+        try:
+            with replacing(path) as file:
+                write_archive(file, members)
+        except OSError as error:
+            raise cannot_write(path, error) from None
     return Bundle(path)
 
 
@@ -53,11 +57,25 @@ def editing(bundle: Bundle) -> Iterator[Bundle]:
         yield bundle
         return
     with replacing(bundle.path) as file, unpacked(bundle.path) as (root, folder):
-        if (unpacked_bundle := Bundle(folder)).manifest != bundle.manifest:
-            raise JedicError(f"{bundle.path} was replaced while it was being read.", "Try again.")
-        yield unpacked_bundle
+        _require_unchanged(bundle, inner := Bundle(folder))
+        yield inner
         files = (path for path in root.rglob("*") if path.is_file())
         write_archive(file, {path.relative_to(root).as_posix(): path for path in files})
+        _require_unchanged(bundle, Bundle(bundle.path))
+
+
+def _require_unchanged(opened: Bundle, now: Bundle) -> None:
+    if now.manifest != opened.manifest:
+        raise JedicError(f"{opened.path} was replaced meanwhile, and is left so.", "Try again.")
+
+
+def _refuse_to_replace_other_things(path: Path) -> None:
+    refuse_foreign(path, SIGNATURE, "a packed bundle")
+    added: set[str] = set()
+    with suppress(InputError):  # there is none, or it is damaged
+        added = {*Bundle(path).files, MANIFEST} ^ names_in(path)
+    if added:
+        raise foreign(path, "a packed bundle")
 
 
 def _without_graphs(bundle: Bundle) -> Manifest:

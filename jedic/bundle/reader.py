@@ -15,7 +15,7 @@ import msgspec
 
 from jedic import migrations
 from jedic.arrays import Array
-from jedic.bundle.archive import is_archive, read_member, unpacked
+from jedic.bundle.archive import SUFFIX, is_archive, read_member, unpacked
 from jedic.bundle.manifest import FORMAT, MANIFEST, RECIPE, Manifest, checksum
 from jedic.errors import InputError, JedicError, suggest, wrong_kind
 from jedic.files import StrPath, inside, locked, sha256
@@ -40,9 +40,12 @@ def files_of(bundle: Bundle) -> list[Path]:
 @contextmanager
 def open_whole(path: StrPath) -> Iterator[Bundle]:
     """Open a bundle and check its files, which can be read until the block ends."""
-    with _writers_waiting(_as_path(path)), (bundle := Bundle(path)).held():
-        bundle.check()
-        yield bundle
+    with _writers_waiting(_as_path(path)):
+        # The archive may have been replaced since its caller unpacked it.
+        bundle = path if isinstance(path, Bundle) and path.is_unpacked else Bundle(path)
+        with bundle.held():
+            bundle.check()
+            yield bundle
 
 
 class Bundle:
@@ -65,8 +68,10 @@ class Bundle:
     def __repr__(self) -> str:
         return f"Bundle({str(self.path)!r})"
 
-    def _repr_html_(self) -> str:
+    def _repr_html_(self) -> str | None:
         """Show the page in a notebook. Its module is named, as a deployed bundle never needs it."""
+        if self.manifest.plans_only:  # which leaves nothing to draw
+            return None
         return str(import_module("jedic.report.notebook").of_bundle(self))
 
     def check(self) -> None:
@@ -78,6 +83,10 @@ class Bundle:
     def files(self) -> list[str]:
         """Those that the manifest lists, and the recipe, which is free to be edited or moved."""
         return [*self.manifest.files, *[RECIPE] * (self._read(RECIPE) is not None)]
+
+    @property
+    def is_unpacked(self) -> bool:
+        return self.is_packed and self._folder is not None
 
     @property
     def folder(self) -> Path:
@@ -116,7 +125,7 @@ class Bundle:
         """Make sure that the files read in this block are those that the manifest describes.
 
         jedic's writers wait for it to end. One that came earlier, or another program, is an error.
-        A packed bundle is unpacked for just so long, so that a killed service leaves nothing.
+        A packed bundle is unpacked for just so long.
         """
         with _writers_waiting(self.path), ExitStack() as unpacking:
             if self._folder is None:
@@ -166,15 +175,16 @@ class Bundle:
 
     def _read_fields(self) -> dict[str, Any]:
         if not (self._folder or self.path).exists():
-            neighbours = [path.name for path in self.path.parent.glob("*.jedic")]
+            suffix = SUFFIX if self.is_packed else ".jedic"
+            neighbours = [x.name for x in self.path.parent.glob(f"*{suffix}")]
             raise InputError(
                 f"the bundle {self.path} does not exist.",
-                suggest(f"{self.path.stem}.jedic", neighbours),
+                suggest(self.path.stem + suffix, neighbours),
                 "Make one with: jedic compile MODEL",
             )
         if (text := self._read(MANIFEST)) is None:
             raise InputError(
-                f"{self.path} is not a bundle, which is a folder or a zip file with a {MANIFEST}.",
+                f"{self.path} is not a bundle, which is a folder or a .zip file with a {MANIFEST}.",
                 "Make one with: jedic compile MODEL",
             )
         try:

@@ -10,7 +10,9 @@ def command(
     bundle: options.BundleArgument,
     file: Annotated[
         options.File,
-        Option("--output", "-o", metavar="FILE.zip", help="By default, ./NAME.zip."),
+        Option(
+            "--output", "-o", metavar="FILE.zip", help="By default, NAME.zip or NAME.plans.zip."
+        ),
     ] = None,
     plans_only: Annotated[
         bool, Option("--plans-only", help="Leave out what only a new build or a CPU run needs.")

@@ -28,7 +28,7 @@ from jedic.compiler.stages import describe_stages, write_stage
 from jedic.errors import InputError, JedicError
 from jedic.export import nvinfer
 from jedic.export.edges import require_plugins
-from jedic.export.replacement import exporting
+from jedic.export.replacement import exporting, refuse_edited
 from jedic.export.triton import export_triton
 from jedic.files import StrPath, link_or_copy
 from jedic.ir import Graph
@@ -65,6 +65,8 @@ def export_deepstream(
         if _uses_tensorrt(manifest):
             _require_the_board(manifest)
             require_plugins(manifest, plugins)
+            usual = nvinfer.CONFIG if _is_one_plan(manifest) else nvinfer.SERVER_CONFIG
+            refuse_edited(Path(output), (usual, nvinfer.LABELS))  # before the long build
         fitted = _fitted_to_deepstream(bundle, app, Path(scratch, "bundle"))
         if _uses_tensorrt(manifest):
             fitted = autobuild.build(fitted, linear=True, **building)
@@ -110,9 +112,11 @@ def _require_the_board(manifest: Manifest) -> None:
 
 def _require_a_batch_that_fits(manifest: Manifest) -> None:
     if manifest.batch > 1 and not _is_one_plan(manifest):
+        devices = ", ".join("+".join(stage.devices) for stage in manifest.stages)
         raise InputError(
-            f"nvinferserver would fail whenever fewer than {manifest.batch} frames have come.",
-            "Compile with --batch 1, or as one stage for nvinfer, which takes a short batch.",
+            f"this bundle's stages ({devices}) are not one TensorRT plan, so it needs "
+            f"nvinferserver, which would fail whenever fewer than {manifest.batch} frames come.",
+            "Compile it with --batch 1.",
         )
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Dict, Iterator
+from typing import Dict, Iterable, Iterator
 
 import msgspec
 
@@ -34,6 +34,11 @@ def exporting(output: Path, record: str = RECORD) -> Iterator[Path]:
                 (output / name).mkdir(exist_ok=True)
             else:
                 (new / name).replace(output / name)
+
+
+def refuse_edited(output: Path, names: Iterable[str]) -> None:
+    """Fail now if `exporting` would refuse to replace one of these files."""
+    _earlier_files(output, RECORD, dict.fromkeys(names, ""))
 
 
 def _remove(files: list[Path], output: Path) -> None:

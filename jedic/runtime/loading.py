@@ -60,6 +60,7 @@ class Loaded:
                 manifest.target,
             )
         if self._loader is not None and (reason := why_outdated(manifest, self._loader)):
+            bundle.require_graphs(f"a build, as {reason.rstrip('.')},")
             raise JedicError(
                 f"{bundle.path} cannot run here yet: {reason}",
                 f"Build its plans with: jedic build {shlex.quote(str(bundle.path))}",

@@ -5,6 +5,8 @@ import os
 import random
 import shutil
 import stat
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 from zipfile import ZIP_BZIP2, ZipFile, ZipInfo
@@ -16,6 +18,7 @@ import jedic
 from jedic.apps.evaluation.shapes import write_dataset
 from tests.doubles.machines import WITH_DLA
 from tests.graphs import chain, noise, run_bundle
+from tests.passes.int8.test_budget import CLASSIFY, classifier
 
 MODEL, X = chain("Conv", "Relu", "Conv", "Conv"), noise(1, 8, 16, 16)
 INT8 = {"precision": "int8", "calibration": X, "max_loss": 1}
@@ -92,7 +95,8 @@ def test_a_board_builds_into_the_file_and_runs_its_plans_alone(machines, build, 
     board = machines.jetson(version, "orin")
 
     cli("verify", "net.zip")  # which builds first, as for a folder
-    cli("pack", "net.zip", "--plans-only", "-o", "fleet.zip")
+    cli("pack", "net.zip", "--plans-only")
+    Path("net.plans.zip").rename("fleet.zip")
 
     assert {"notes.txt", "plans/0.dla.plan", "stages/0.onnx"} < set(names_in("net.zip"))
     graphs = [name for name in names_in("fleet.zip") if name.startswith("stages/")]
@@ -121,7 +125,10 @@ def test_without_graphs_whatever_needs_them_says_so(machines, build, cli):
     ):
         assert "--plans-only" in cli(*command.split(), status=2).err
     machines.jetson("8.6.2")
-    assert "pack it again" in cli("run", "fleet.zip", "x.npy", status=2).err
+    assert "TensorRT 8.6.2" in cli("run", "fleet.zip", "x.npy", status=2).err
+    with pytest.raises(jedic.InputError, match="--plans-only"):
+        jedic.Pipeline("fleet.zip")
+    assert jedic.Bundle("fleet.zip")._repr_html_() is None
     machines.laptop()
     error = cli("run", "fleet.zip", "x.npy", status=2).err
     assert ("--plans-only" in error, "warning" in error) == (True, False)
@@ -133,6 +140,47 @@ def test_a_failed_build_leaves_the_file_as_it_was(machines, packed, tmp_path):
     with pytest.raises(jedic.JedicError, match="memory"):
         jedic.build(packed)
     assert (packed.path.read_bytes(), [*tmp_path.glob(".net*")]) == (before, [])
+
+
+def test_a_build_keeps_the_files_mode_and_a_version_that_arrived_meanwhile(machines, packed, build):
+    newer = jedic.pack(build(MODEL), packed.path.with_name("next.zip"))
+    packed.path.chmod(0o600)
+    machines.jetson()
+    assert stat.S_IMODE(jedic.build(packed).path.stat().st_mode) == 0o600
+
+    with pytest.raises(jedic.JedicError, match="replaced meanwhile"):
+        jedic.build(packed, force=True, progress=lambda *_: shutil.copy(newer, packed))
+    assert jedic.Bundle(packed).manifest == newer.manifest
+
+
+def test_a_predictor_is_of_one_version_though_the_file_is_replaced_as_it_loads(build, monkeypatch):
+    bundles = (build(classifier(seed), target="cpu", **CLASSIFY) for seed in (0, 1))
+    old, new = (jedic.pack(x, f"{x.path}{number}.zip") for number, x in enumerate(bundles))
+
+    def replace_and_open(*arguments, **options):
+        new.path.replace(old.path)
+        pipeline = jedic.Pipeline(*arguments, **options)
+        assert len([*Path(tempfile.gettempdir()).rglob("manifest.json")]) == 1
+        return pipeline
+
+    monkeypatch.setattr("jedic.apps.predictor.Pipeline", replace_and_open)
+    with jedic.Predictor(old.path) as classify:
+        assert classify._pipeline.bundle.manifest == classify.bundle.manifest == old.manifest
+
+
+def test_what_a_killed_process_had_unpacked_is_removed_and_no_living_ones(packed):
+    code = "import jedic, os, sys\nwith jedic.Bundle(sys.argv[1]).held(): os._exit(0)"
+    scratch = Path(tempfile.gettempdir())
+    with packed.held():
+        environment = {**os.environ, "TMPDIR": str(scratch)}
+        subprocess.run([sys.executable, "-c", code, packed.path], env=environment, check=True)
+        assert len([*scratch.rglob("manifest.json")]) == 2
+        jedic.Bundle(packed.path).check()
+        assert [*scratch.rglob("manifest.json")] == [packed.file("manifest.json")]
+
+
+def test_it_opens_under_any_name(packed):
+    assert jedic.Bundle(packed.path.rename(f"{packed.path}.new")).manifest == packed.manifest
 
 
 def test_a_folder_that_was_zipped_by_hand_opens(build, tmp_path):
@@ -178,7 +226,7 @@ def entry(name, **fields):
         (entry("link", external_attr=stat.S_IFLNK << 16), "is a link"),
         (entry("./stages/0.onnx"), "comes twice"),
         (entry("notes", compress_type=ZIP_BZIP2), "Deflate"),
-        (entry("manifest.json/x"), "damaged"),
+        (entry("manifest.json/x"), "comes twice"),
     ],
 )
 def test_a_strange_entry_is_refused(packed, added, reason):
@@ -200,13 +248,16 @@ def test_it_replaces_only_a_packed_bundle_and_never_its_input(packed, cli):
     with ZipFile("photos.zip", "w") as archive:
         archive.writestr("a.jpg", "mine")
     cli("pack", "out.jedic", "-o", "net.zip")
+    with ZipFile(shutil.copy("net.zip", "added-to.zip"), "a") as archive:
+        archive.writestr("notes.txt", "mine")
     for command, reason in {
         "pack out.jedic -o photos.zip": "will not be replaced",
+        "pack out.jedic -o added-to.zip": "will not be replaced",
         "pack net.zip": "overwrite the input",
         "pack out.jedic -o net.tar": "End the name in .zip",
         "compile model.onnx -o net.zip": "jedic pack",
         "inspect photos.zip": "no bundle",
-        "inspect missing.zip": "does not exist",
+        "inspect nett.zip": "net.zip",
     }.items():
         assert reason in cli(*command.split(), status=2).err
     assert names_in("photos.zip") == ["a.jpg"]

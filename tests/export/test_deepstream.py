@@ -237,12 +237,13 @@ def test_the_command_needs_the_board_and_replaces_only_its_own_files(machines, c
     assert "export it there" in cli(*command, status=1).err
     assert not Path("ds").exists()
 
-    machines.jetson()
+    board = machines.jetson()
     for _ in range(2):
         assert "nvinfer config-file-path=" in cli(*command).out
 
     assert not any(stage.plans for stage in jedic.Bundle("s.jedic").manifest.stages)
     Path("ds/config_infer.txt").write_text("[property]\n")
-    assert "not written by jedic" in cli(*command, status=2).err
+    board.trt.builds.clear()
+    assert ("not written by jedic" in cli(*command, status=2).err, board.trt.builds) == (True, [])
     cli("compile", model, "--target", "cpu", "-o", "t.jedic")
     assert "export triton" in cli("export", "deepstream", "t.jedic", "-o", "x", status=2).err

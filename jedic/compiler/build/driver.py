@@ -56,7 +56,8 @@ def build(
         raise JedicError(
             f"cannot build plans for target {manifest.target}, as {absence.message}", *absence.hints
         ) from None
-    if manifest.plans_only and not (force or linear or why_outdated(manifest, builder)):
+    is_asked_for = force or linear or strict or workspace is not None
+    if manifest.plans_only and not (is_asked_for or why_outdated(manifest, builder)):
         given.check()
         return given
     given.require_graphs("a build")
