@@ -52,7 +52,9 @@ class Parts:
         changes = " ".join(word for kind in first ^ second for word in kind)  # one side's only
         if side.is_quantized != other.is_quantized or re.search("Quant|QLinear|Integer", changes):
             return ON_INT8_WEIGHTS
-        if layer not in self._rewritten and _curves(parts[0]) != _curves(parts[1]):
+        # It may read a tensor from inside an earlier layer, whose nodes then count as its own.
+        spanned = {layer, *(layer_of(node) for part in parts for node in part)}
+        if spanned.isdisjoint(self._rewritten) and _curves(parts[0]) != _curves(parts[1]):
             return IN_FLOAT
         # Reconstruction changes the weights of an INT8 stage's FP16 layers too.
         if any(
@@ -60,7 +62,7 @@ class Parts:
         ):
             return ON_INT8_WEIGHTS
         reads_bytes = any(t.dtype == np.uint8 for x in parts for node in x for t in node.inputs)
-        if layer in self.approximated or (reads_bytes and changes):
+        if not spanned.isdisjoint(self.approximated) or (reads_bytes and changes):
             return _APPROXIMATED
         return _IN_HALF if "float16" in changes else IN_FLOAT
 

@@ -12,6 +12,7 @@ from jedic.comparison.layers import SAME, Noise
 from jedic.passes.int8.dequantizing import dequantize, is_quantized
 from jedic.passes.int8.scheme import is_weighted
 from tests.apps.clips import write_clip
+from tests.differential.blocks import random_network
 from tests.doubles.machines import WITH_DLA
 from tests.graphs import chain, feed, kernel, load, noise, parse, random_model, save
 from tests.passes.int8.test_budget import CLASSIFY, classifier, pictures
@@ -157,6 +158,12 @@ def test_an_approximation_is_named_with_its_flag(build):
     found = jedic.compare(model, build(model, "dla"), x)
     assert (found.first_layer, found.flags) == (1, "--exact")
     assert jedic.compare(model, build(model, "dla", exact=True), x).first_layer is None
+
+
+def test_a_layer_that_reads_from_inside_an_approximated_one_is_not_blamed(build):
+    bundle = build(model := random_network(199), "dla:gpu", target="xavier")
+    found = jedic.compare(model, bundle, feed(bundle.manifest))
+    assert (found.first_layer, found.flags) == (2, "--exact")
 
 
 def test_bundles_of_other_batches_and_with_embedding_agree(shapes, photos, tmp_path):
