@@ -54,7 +54,9 @@ class Parts:
             return ON_INT8_WEIGHTS
         # It may read a tensor from inside an earlier layer, whose nodes then count as its own.
         spanned = {layer, *(layer_of(node) for part in parts for node in part)}
-        if spanned.isdisjoint(self._rewritten) and _curves(parts[0]) != _curves(parts[1]):
+        is_same_span = len({sum(map(is_weighted, part)) for part in parts}) == 1
+        is_as_written = is_same_span and spanned.isdisjoint(self._rewritten)
+        if is_as_written and _curves(parts[0]) != _curves(parts[1]):
             return IN_FLOAT
         # Reconstruction changes the weights of an INT8 stage's FP16 layers too.
         if any(

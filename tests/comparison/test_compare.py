@@ -246,6 +246,12 @@ def test_another_activation_is_not_put_down_to_int8(build):
     assert (found.worst_layers, found.flags) == ([1], None)
 
 
+def test_an_activation_that_only_one_side_reads_past_is_no_fault(build):
+    x = feed(load(model := random_model(498)))
+    bundle = build(model, "dla", precision="int8", calibration=[x, x], max_loss=9)
+    assert "something else" not in jedic.compare(model, bundle, x).cause
+
+
 def test_two_int8_bundles_part_where_their_precisions_do(build, tmp_path):
     model, x = chain("Conv", "Conv", "Conv", "Conv"), noise(2, 8, 16, 16)
     given = {"precision": "int8", "calibration": x, "exact": True}
