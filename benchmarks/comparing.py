@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import logging
 import time
-from importlib.util import find_spec
 from typing import Any, Collection
 
 import numpy as np
 
 import jedic
-from benchmarks.int8 import CLASSIFIERS, MODELS, Model, source_of
+from benchmarks.int8 import CLASSIFIERS, Model, run_trials, source_of
 from benchmarks.settings import Settings
 from jedic.apps.io.listing import list_files
 from jedic.passes.int8.dequantizing import dequantize, is_quantized
@@ -21,13 +19,7 @@ _NAMING, _DRAWS = 20, 2  # pictures by which layers are named; random choices of
 
 def measure(settings: Settings) -> None:
     """`--only` takes a model's name, perhaps with `:faults` or `:lifting`."""
-    name, _, part = settings.only.partition(":")
-    logging.disable(logging.WARNING)
-    for label, model in {**MODELS, **(CLASSIFIERS if find_spec("timm") else {})}.items():
-        if name in ("", label):
-            trial = _Trial(label, model, settings)
-            for run in [getattr(trial, part)] if part else [trial.faults, trial.lifting]:
-                run()
+    run_trials(settings, _Trial, ("faults", "lifting"))
 
 
 def with_fault(graph: jedic.Graph, layer: int, share: float) -> jedic.Graph:

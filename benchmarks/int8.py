@@ -11,7 +11,7 @@ from contextlib import redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, Iterator, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Iterator, Mapping, NamedTuple, Sequence
 
 import cv2
 import numpy as np
@@ -63,15 +63,22 @@ CLASSIFIERS = {
 
 def measure(settings: Settings) -> None:
     """`--only` takes a model's name, perhaps with `:ours`, `:peers` or `:check`; or `memory`."""
+    run_trials(settings, _Trial, ("ours", "peers"))
+    if settings.only.partition(":")[0] in ("", "memory"):
+        _memory(settings.scratch)
+
+
+def run_trials(
+    settings: Settings, trial_of: Callable[[str, Model, Settings], object], usual: Sequence[str]
+) -> None:
+    """Call the `usual` methods of each model's trial, or those that `--only NAME:METHOD` picks."""
     name, _, part = settings.only.partition(":")
     logging.disable(logging.WARNING)
     for label, model in {**MODELS, **(CLASSIFIERS if find_spec("timm") else {})}.items():
         if name in ("", label):
-            trial = _Trial(label, model, settings)
-            for run in [getattr(trial, part)] if part else [trial.ours, trial.peers]:
-                run()
-    if name in ("", "memory"):
-        _memory(settings.scratch)
+            trial = trial_of(label, model, settings)
+            for method in [part] if part else usual:
+                getattr(trial, method)()
 
 
 def source_of(name: str, model: Model, settings: Settings) -> Path:

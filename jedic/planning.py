@@ -20,7 +20,6 @@ from jedic.compiler.opening import choose_target, logging_only_errors, open_comp
 from jedic.compiler.recipe_files import read_options
 from jedic.errors import InputError, JedicError, wrong_kind
 from jedic.files import StrPath
-from jedic.ir import Graph
 from jedic.mapping import Mapping, default_buffers
 from jedic.models import Model, model_name
 from jedic.options import AUTO, OF_ONE_MODEL, Options, keywords_of
@@ -148,7 +147,7 @@ def plan(
 
 
 def _options(models: Sequence[Model], of_compile: dict[str, Any]) -> Options:
-    if isinstance(models, (str, Path, Graph)) or not models:
+    if not models:
         raise InputError("plan takes a list of models.", "Give one or more.")
     for name in (name for name in OF_ONE_MODEL if of_compile.get(name)):
         raise InputError(

@@ -16,7 +16,7 @@ from typing_extensions import Annotated
 from jedic import __version__, limits
 from jedic.bundle.plans import Plan
 from jedic.bundle.report import Provenance, Report
-from jedic.mapping import Assignment, StageOptions
+from jedic.mapping import Assignment, StageOptions, kind_of
 
 FORMAT = 1
 MANIFEST, RECIPE = "manifest.json", "recipe.yaml"
@@ -80,9 +80,19 @@ class Stage(StageOptions, kw_only=True):
     def assignment(self) -> Assignment:
         return Assignment(tuple(self.devices), **self.options())
 
+    @property
+    def cpu_graph(self) -> str:
+        """The file that runs on the CPU, whether as a cpu stage or as the reference."""
+        return self.reference or self.onnx
+
     def stream_devices(self) -> List[Device]:
         """Return each stream's device. Every device gets the same number, and at least one."""
         return self.devices * self.assignment.streams_per_turn
+
+
+def plan_kinds(stage: Stage) -> List[str]:
+    """Return the kinds of device for which a stage needs a plan. Both DLA cores load the same."""
+    return sorted({kind_of(device) for device in stage.devices} - {"cpu"})
 
 
 class SelfTest(msgspec.Struct, kw_only=True):
@@ -161,7 +171,7 @@ class Manifest(msgspec.Struct, kw_only=True):
         """Return the files that the stages and the self-test refer to."""
         names = [self.calibration_cache, self.self_test.file if self.self_test else None]
         for stage in self.stages:
-            on_the_cpu = [stage.reference or stage.onnx] * ("cpu" in stage.devices)
+            on_the_cpu = [stage.cpu_graph] * ("cpu" in stage.devices)
             names += on_the_cpu if self.plans_only else [stage.onnx, stage.reference]
             names += [plan.file for plan in stage.plans.values()]
         return [name for name in names if name is not None]

@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import Iterator
 
 from jedic.bundle.archive import SIGNATURE, SUFFIX, names_in, unpacked, write_archive
-from jedic.bundle.manifest import MANIFEST, Manifest, encode
+from jedic.bundle.manifest import MANIFEST, Manifest, encode, plan_kinds
 from jedic.bundle.reader import Bundle, open_whole
 from jedic.errors import InputError, JedicError, listed
 from jedic.files import StrPath, cannot_write, replacing, walk_files
-from jedic.mapping import kind_of
 from jedic.overwriting import foreign, refuse_foreign, refuse_overwriting
 
 _log = logging.getLogger(__name__)
@@ -81,7 +80,7 @@ def _refuse_to_replace_other_things(path: Path) -> None:
 def _without_graphs(bundle: Bundle) -> Manifest:
     manifest = copy.deepcopy(bundle.manifest)
     for index, stage in enumerate(manifest.stages):
-        if {kind_of(device) for device in stage.devices} - {"cpu", *stage.plans}:
+        if any(kind not in stage.plans for kind in plan_kinds(stage)):
             raise InputError(
                 f"stage {index} of {bundle.path} has no plan yet, so its graph is needed.",
                 f"On a board, run this first: jedic build {shlex.quote(str(bundle.path))}",

@@ -26,10 +26,9 @@ from jedic.ir.nodes import STAGE, is_op, layer_of, writes
 from jedic.models import Model, is_darknet, load_model, model_name
 from jedic.models.bundles import join_stages
 from jedic.options import Options
-from jedic.passes import simplify
 from jedic.passes.int8.cache import RangeTable, read_table, weight_sizes
 from jedic.passes.int8.channels import channel_axis, channel_count
-from jedic.passes.int8.dequantizing import dequantize, is_quantized
+from jedic.passes.int8.dequantizing import is_quantized, simplified_copy
 from jedic.passes.int8.scheme import int8_device, int8_rules
 from jedic.passes.int8.weights import along
 from jedic.passes.outline import outline, request_in, require_pictures
@@ -93,12 +92,7 @@ class Side:
     @cached_property
     def simplified(self) -> Graph:
         """As the first passes leave it. They merge nodes, and drop those that nothing needs."""
-        if self.bundle is not None:
-            return self.unrounded
-        if is_quantized(graph := self.graph.copy()):
-            dequantize(graph)
-        simplify(graph)
-        return graph
+        return simplified_copy(self.graph) if self.bundle is None else self.unrounded
 
     @cached_property
     def _before_rounding(self) -> dict[str, str]:

@@ -22,7 +22,7 @@ from jedic.apps.tasks.detector import as_detector
 from jedic.apps.tasks.registry import open_application
 from jedic.apps.tasks.storing import task_of, with_task
 from jedic.bundle.draft import Draft
-from jedic.bundle.manifest import Manifest, Stage, TensorSpec
+from jedic.bundle.manifest import Manifest, Stage, TensorSpec, plan_kinds
 from jedic.bundle.reader import Bundle, open_whole
 from jedic.compiler.stages import describe_stages, write_stage
 from jedic.errors import InputError, JedicError
@@ -39,7 +39,7 @@ from jedic.passes.embed.driver import name_outputs
 from jedic.passes.outline import edges_of
 from jedic.passes.partition.stages import StageGraph
 from jedic.progress import Progress, no_progress
-from jedic.runtime.loading import plan_kinds, usable_loader
+from jedic.runtime.loading import usable_loader
 from jedic.runtime.registry import backend_name
 
 _log = logging.getLogger(__name__)

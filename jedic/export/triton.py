@@ -158,7 +158,7 @@ def _copy_files(bundle: Bundle, model: _Model, folder: Path) -> None:
     if model.plan is not None:
         shutil.copyfile(bundle.file(model.plan.file), folder / "model.plan")
         return
-    graph = (model.kind == "cpu" and model.stage.reference) or model.stage.onnx
+    graph = model.stage.cpu_graph if model.kind == "cpu" else model.stage.onnx
     shutil.copyfile(bundle.file(graph), folder / "model.onnx")
     for file in bundle.files:
         if file.startswith(f"{graph}."):  # external data, which the graph names

@@ -23,9 +23,8 @@ from jedic.mapping import Assignment, Precision
 from jedic.models import Model
 from jedic.models.bundles import join_stages
 from jedic.options import AUTO, Options, stage_values
-from jedic.passes import simplify
 from jedic.passes.dla.fitting import Verdict, layer_verdicts
-from jedic.passes.int8.dequantizing import dequantize, is_quantized
+from jedic.passes.int8.dequantizing import simplified_copy
 from jedic.passes.outline import batch_size
 from jedic.search.costs import CostModel
 from jedic.search.estimate import blank_layers, on_the_gpu, record_layers
@@ -92,9 +91,7 @@ def inspect_model(model: Model, options: Options) -> Inspection:
 
 def _of_the_layers(graph: Graph, target: Target, precision: Precision, exact: bool) -> Inspection:
     graph.prune()
-    if is_quantized(simplified := graph.copy()):
-        dequantize(simplified)
-    simplify(simplified)
+    simplified = simplified_copy(graph)
     layers = _layer_facts(graph, _verdicts(simplified, target, precision, exact), precision)
     seeded, cuts = bool(graph.metadata.get("seeded_weights")), _cheapest_cuts(layers)
     report = _on_the_gpu(simplified, target, precision) if target.gpu else Report()

@@ -11,7 +11,7 @@ from typing import Mapping, Sequence
 
 from jedic.board.cpu import available_cores
 from jedic.board.jetson import find_board
-from jedic.bundle.manifest import Manifest, Stage
+from jedic.bundle.manifest import Manifest, Stage, plan_kinds
 from jedic.bundle.reader import Bundle
 from jedic.errors import InputError, JedicError, Unavailable
 from jedic.files import StrPath
@@ -145,7 +145,7 @@ class Loaded:
         return self._load_file(reference, stage)
 
     def _load_file(self, backend: str, stage: Stage) -> HostProgram:
-        loader, file = find_loader(backend), self._bundle.file(stage.reference or stage.onnx)
+        loader, file = find_loader(backend), self._bundle.file(stage.cpu_graph)
         assert isinstance(loader, CpuLoader)
         loader.threads = self._threads_per_session()
         return loader.load(file, stage, "cpu", [*map(Path, onnxruntime_plugins(self._plugins))])
@@ -192,11 +192,6 @@ def usable_loader(
             raise
         return None, absence
     return loader, None
-
-
-def plan_kinds(stage: Stage) -> list[str]:
-    """Return the kinds of device for which a stage needs a plan. Both DLA cores load the same."""
-    return sorted({kind_of(device) for device in stage.devices} - {"cpu"})
 
 
 def why_outdated(manifest: Manifest, loader: Loader) -> str | None:

@@ -157,7 +157,7 @@ def _on_the_cpu(
     plugins: Sequence[StrPath],
 ) -> list[Kernel]:
     stage: Stage = bundle.manifest.stages[index]
-    path, libraries = bundle.file(stage.reference or stage.onnx), onnxruntime_plugins(plugins)
+    path, libraries = bundle.file(stage.cpu_graph), onnxruntime_plugins(plugins)
     with tempfile.TemporaryDirectory(prefix="jedic-") as folder:
         simulate = stage.precision == "int8"
         session = Session(path, simulate=simulate, plugins=libraries, profile=Path(folder))

@@ -12,9 +12,8 @@ from onnx import helper
 
 from jedic.backends import Backend, Built, CudaProgram, HostProgram
 from jedic.bundle.draft import Draft
-from jedic.bundle.manifest import Manifest, Stage, TensorSpec
+from jedic.bundle.manifest import Manifest, Stage, TensorSpec, plan_kinds
 from jedic.bundle.plans import Layout, Plan
-from jedic.runtime.loading import plan_kinds
 
 
 def chain(path, split, *, shape=(1, 4), streams=2, loadables=1, **fields):

@@ -10,7 +10,7 @@ from jedic import limits
 from jedic.backends.backend import Backend
 from jedic.board.jetson import find_board
 from jedic.bundle.draft import Draft
-from jedic.bundle.manifest import Manifest
+from jedic.bundle.manifest import Manifest, plan_kinds
 from jedic.bundle.packing import editing
 from jedic.bundle.reader import Bundle
 from jedic.compiler.build.plans import PlanBuilder
@@ -20,7 +20,7 @@ from jedic.files import StrPath
 from jedic.limits import whole_number
 from jedic.options import Options
 from jedic.progress import Progress, no_progress
-from jedic.runtime.loading import plan_kinds, why_outdated
+from jedic.runtime.loading import why_outdated
 from jedic.runtime.plugins import onnxruntime_plugins
 from jedic.runtime.registry import backend_name, find_loader
 from jedic.targets import find_target

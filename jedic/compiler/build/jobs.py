@@ -14,9 +14,9 @@ from jedic.bundle.manifest import Stage
 from jedic.bundle.plans import Layout
 from jedic.ir import Graph
 from jedic.ir.nodes import PRECISION, constant, is_op, layer_of, producer
+from jedic.limits import INT8_LEVELS
 from jedic.mapping import kind_of
 from jedic.passes.dla.rules import int8_refusal
-from jedic.passes.int8.histograms import LEVELS
 from jedic.passes.lowering import lower
 from jedic.runtime.machine import this_target
 
@@ -66,7 +66,7 @@ def lowered_job(
 def _int8_step(graph: Graph, ranges: Mapping[str, float], name: str) -> float | None:
     """Return the scale of an INT8 edge, for `verify` to read it by. A writer always knows it."""
     if name in ranges:
-        return ranges[name] / LEVELS
+        return ranges[name] / INT8_LEVELS
     node = producer(graph.tensor(name))
     scale = constant(node, 1) if is_op(node, "QuantizeLinear") else None
     return None if scale is None else float(scale.item())

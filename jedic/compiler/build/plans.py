@@ -16,7 +16,7 @@ from jedic import __version__
 from jedic.backends.backend import Backend, Job, NodesRefused
 from jedic.backends.tensorrt.inspector import layers_in_words
 from jedic.bundle.draft import Draft
-from jedic.bundle.manifest import Manifest, Stage
+from jedic.bundle.manifest import Manifest, Stage, plan_kinds
 from jedic.bundle.plans import Layout, Plan
 from jedic.compiler.build.cpu_fallback import move_to_cpu
 from jedic.compiler.build.layouts import choose_layouts, choose_sram, find_images
@@ -28,7 +28,6 @@ from jedic.mapping import kind_of
 from jedic.models import load
 from jedic.options import Options
 from jedic.runtime import loadables
-from jedic.runtime.loading import plan_kinds
 from jedic.runtime.plugins import backend_plugins, onnxruntime_plugins
 from jedic.runtime.tensorrt.engines import TensorRTLoader
 

@@ -12,14 +12,13 @@ from pathlib import Path
 from typing import Sequence
 
 from jedic.arrays import relative_error
-from jedic.bundle.manifest import Manifest
+from jedic.bundle.manifest import Manifest, plan_kinds
 from jedic.errors import JedicError
 from jedic.ir import Graph
 from jedic.ir.evaluate import open_session
 from jedic.ir.nodes import is_op, reads, writes
 from jedic.models import load
 from jedic.passes.lowering import lower
-from jedic.runtime.loading import plan_kinds
 from jedic.runtime.selftest import is_selection
 
 

@@ -10,10 +10,11 @@ import onnx_graphsurgeon as gs
 from jedic.arrays import Array
 from jedic.ir import Builder, Graph
 from jedic.ir.nodes import attributes, constant, is_op, layer_of, operand, producer, reads
+from jedic.limits import INT8_LEVELS
 from jedic.passes.int8.dynamic import DYNAMIC, undo_dynamic_quantization
-from jedic.passes.int8.histograms import LEVELS
 from jedic.passes.int8.qdq import WEIGHTS_ON_GRID
 from jedic.passes.int8.scheme import MOVES_VALUES, is_weighted
+from jedic.passes.simplify import simplify
 from jedic.passes.simplify.folding import fold_constants, remove_identities
 
 
@@ -49,6 +50,14 @@ class Dequantized(NamedTuple):
     refusal: str | None  # why TensorRT could not use them
 
 
+def simplified_copy(graph: Graph) -> Graph:
+    """Return a model as the compiler's first passes leave it: in float, and simplified."""
+    if is_quantized(copy := graph.copy()):
+        dequantize(copy)
+    simplify(copy)
+    return copy
+
+
 def is_quantized(graph: Graph) -> bool:
     return bool(graph.find(*_QDQ, *_FUSED, *DYNAMIC))
 
@@ -71,11 +80,13 @@ def dequantize(graph: Graph) -> Dequantized:
     _fold_weights(graph)
     quantizers = graph.find("QuantizeLinear", where=lambda node: _is_undone(graph, node.outputs[0]))
     undone = [node for node in graph.find("DequantizeLinear") if _is_made_by(node, quantizers)]
-    measured = [(node.outputs[0], np.max(node.inputs[1].values) * LEVELS) for node in quantizers]
+    measured = [
+        (node.outputs[0], np.max(node.inputs[1].values) * INT8_LEVELS) for node in quantizers
+    ]
     for node in quantizers:
         _dequantize_fillers(graph, node)
     for node in undone:
-        measured.append((node.outputs[0], np.max(node.inputs[1].values) * LEVELS))
+        measured.append((node.outputs[0], np.max(node.inputs[1].values) * INT8_LEVELS))
         with graph.replace(node) as new:
             new.result(node.inputs[0])
     for node in quantizers:

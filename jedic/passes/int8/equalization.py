@@ -17,6 +17,7 @@ from jedic.arrays import Array
 from jedic.disjoint_sets import DisjointSets
 from jedic.ir import Graph
 from jedic.ir.nodes import elements, is_op, producer
+from jedic.limits import INT8_LEVELS
 from jedic.passes.int8.channels import (
     FIXED,
     ChannelGroups,
@@ -26,7 +27,6 @@ from jedic.passes.int8.channels import (
     freed_by,
     obstacles,
 )
-from jedic.passes.int8.histograms import LEVELS
 from jedic.passes.int8.importance import Curve, Importance, head_results, slopes
 from jedic.passes.int8.scheme import DeviceOf, is_learned, rounded_tensors, shared_scales
 from jedic.passes.int8.statistics import VALUES, Statistics
@@ -217,7 +217,7 @@ class Equalizer:
         by_input = squares.sum(axis=2)
         # A row's step follows its largest weight, which is taken to keep its share of the row.
         largest = squares.max(axis=(1, 2)) / np.maximum(by_input.sum(axis=1), 1e-30)
-        steps = (importance.of(node.outputs[0].name) * largest) @ by_input / (12 * LEVELS**2)
+        steps = (importance.of(node.outputs[0].name) * largest) @ by_input / (12 * INT8_LEVELS**2)
         energies = self._statistics[name].power * squares.shape[2] * _coherence(node.outputs[0])
         return _Product(name, energies, steps)
 
@@ -225,7 +225,7 @@ class Equalizer:
 def _errors(curve: Curve | None, values: Array, coherence: float) -> Array:
     """Return the squared error, after an activation, of each value at each limit."""
     column, activate = values[:, None], curve or (lambda v: v)
-    rounding = np.minimum((_LIMITS / LEVELS) ** 2 / 12, column**2) * slopes(curve, column) ** 2
+    rounding = np.minimum((_LIMITS / INT8_LEVELS) ** 2 / 12, column**2) * slopes(curve, column) ** 2
     clipping = (activate(column) - activate(column.clip(-_LIMITS, _LIMITS))) ** 2
     return np.asarray(coherence * rounding + clipping, np.float32)
 

@@ -11,7 +11,6 @@ from jedic.arrays import Array
 from jedic.limits import INT8_LEVELS
 
 BINS = 4096
-LEVELS = INT8_LEVELS
 _MOST_SAMPLES = 2**17  # of one tensor in one batch; its maximum is always exact
 
 
@@ -68,7 +67,7 @@ def _least_squared_error(histogram: Histogram) -> float:
     used = np.flatnonzero(histogram.counts)
     values, counts = (used + 0.5) * histogram.width, histogram.counts[used]
     ranges = histogram.largest * np.geomspace(1 / 32, 1, 96)[:, None]
-    rounding = (ranges / LEVELS) ** 2 / 12
+    rounding = (ranges / INT8_LEVELS) ** 2 / 12
     errors = np.where(values > ranges, (values - ranges) ** 2, rounding) @ counts
     return float(ranges[errors.argmin(), 0])
 
@@ -76,7 +75,7 @@ def _least_squared_error(histogram: Histogram) -> float:
 def _least_divergence(histogram: Histogram) -> float:
     """Keep the distribution closest by Kullback-Leibler divergence, as TensorRT does."""
     counts = histogram.counts[: np.flatnonzero(histogram.counts)[-1] + 1].astype(np.float64)
-    levels = LEVELS + 1
+    levels = INT8_LEVELS + 1
     ends = [*range(2 * levels, len(counts), 32), len(counts)]
     return min(ends, key=lambda end: _divergence(counts, end, levels)) * histogram.width
 

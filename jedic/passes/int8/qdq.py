@@ -14,7 +14,7 @@ import onnx_graphsurgeon as gs
 from jedic.arrays import Array
 from jedic.ir import Builder, Graph
 from jedic.ir.nodes import is_op, producer, walk
-from jedic.passes.int8.histograms import LEVELS
+from jedic.limits import INT8_LEVELS
 from jedic.passes.int8.scheme import RANGES, DeviceOf, int8_device, is_weighted, quantized_reads
 
 WEIGHTS_ON_GRID = "int8_weights"  # in metadata: the weights came from a quantized model
@@ -95,7 +95,7 @@ def round_trip(new: Builder, tensor: gs.Tensor, tensor_range: float) -> gs.Varia
 
 
 def _parameters(tensor_range: float, dtype: np.dtype[np.generic]) -> tuple[Array, Array]:
-    return np.array(tensor_range / LEVELS, dtype), np.array(0, np.int8)
+    return np.array(tensor_range / INT8_LEVELS, dtype), np.array(0, np.int8)
 
 
 def _output_axis(node: gs.Node) -> int:
@@ -108,14 +108,14 @@ def _weight_scales(weights: Array, axis: int, on_grid: bool) -> Array:
     rows = np.moveaxis(weights, axis, 0).reshape(weights.shape[axis], -1)
     largest = np.abs(rows).max(axis=1)
     largest[largest == 0] = 1
-    levels = np.full(len(rows), LEVELS)
+    levels = np.full(len(rows), INT8_LEVELS)
     # Weights that were quantized before are multiples of some scale. Finding it loses nothing.
     unsolved = np.arange(len(rows) if on_grid else 0)
-    for count in (LEVELS, LEVELS + 1, *range(LEVELS - 1, 0, -1)):
+    for count in (INT8_LEVELS, INT8_LEVELS + 1, *range(INT8_LEVELS - 1, 0, -1)):
         if not unsolved.size:
             break
         steps = rows[unsolved] * (count / largest[unsolved, None])
-        exact = ((np.abs(steps - np.round(steps)) < 1e-3) & (steps < LEVELS + 0.5)).all(axis=1)
+        exact = ((np.abs(steps - np.round(steps)) < 1e-3) & (steps < INT8_LEVELS + 0.5)).all(axis=1)
         levels[unsolved[exact]] = count
         unsolved = unsolved[~exact]
     scales: Array = (largest / levels).astype(weights.dtype)

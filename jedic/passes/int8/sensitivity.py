@@ -49,7 +49,7 @@ def measure_sensitivity(
     graph: Graph,
     device_of: DeviceOf,
     expected: Mapping[str, float],
-    bench: Trials,
+    trials: Trials,
 ) -> list[Sensitivity]:
     """Measure a graph that holds a scheme. Weights stay in float, as rounding them costs far less.
 
@@ -71,20 +71,20 @@ def measure_sensitivity(
     affordable = _EFFORT / max(effort(graph.nodes), 1)
     count = int(np.clip(affordable // len(sources), *_BATCHES))
     parts = [tuple(x.tolist()) for x in np.array_split(sources, min(_PIECES, len(sources)))]
-    trial = _trials(graph, [part[-1] for part in parts[:-1]], bench, count)
+    trial = _trial_runner(graph, [part[-1] for part in parts[:-1]], trials, count)
 
     def noise_of(piece: int, run: Collection[int]) -> float:
         return trial(piece, {name: x for source in run for name, x in rounded[source].items()})
 
     runs = {(piece, run): noise_of(piece, run) for piece, run in enumerate(parts)}
-    most = int(np.clip(2 * affordable / count, bench.fewest, MOST_TRIALS))
+    most = int(np.clip(2 * affordable / count, trials.fewest, MOST_TRIALS))
     most = min(most, 2 * len(sources) - len(parts))
     for done in range(len(parts), most - 1, 2):
         piece, run = max((key for key in runs if len(key[1]) > 1), key=runs.__getitem__)
         del runs[piece, run]
         halves = run[: len(run) // 2], run[len(run) // 2 :]
         runs.update({(piece, half): noise_of(piece, half) for half in halves})
-        bench.report(done, most)
+        trials.report(done, most)
 
     found = []
     for (_, run), noise in sorted(runs.items()):
@@ -96,8 +96,8 @@ def measure_sensitivity(
     return found
 
 
-def _trials(
-    graph: Graph, cuts: Sequence[int], bench: Trials, batches: int
+def _trial_runner(
+    graph: Graph, cuts: Sequence[int], trials: Trials, batches: int
 ) -> Callable[[int, Mapping[str, float]], float]:
     """Return a function that rounds tensors of one piece, and runs only from that piece on."""
     heads = [tensor.name for tensor in comparable_heads(graph)]
@@ -107,7 +107,7 @@ def _trials(
     pieces = chained(parts, heads)
 
     def session_of(part: Graph) -> Callable[[Mapping[str, Array]], dict[str, Array]]:
-        edges, plugins = (part.inputs, part.outputs, part.opsets), bench.libraries
+        edges, plugins = (part.inputs, part.outputs, part.opsets), trials.libraries
         if not part.outputs:
             return lambda values: {}
         return open_session(part.nodes, *edges, simulate=True, plugins=plugins).run
@@ -121,7 +121,7 @@ def _trials(
         return values
 
     plain = [session_of(graph.subgraph(*piece[:3])) for piece in pieces]
-    exact = [run(inputs, plain) for inputs in bench.batches(batches)]
+    exact = [run(inputs, plain) for inputs in trials.batches(batches)]
 
     def trial(piece: int, ranges: Mapping[str, float]) -> float:
         part = graph.subgraph(*pieces[piece][:3])
@@ -132,7 +132,7 @@ def _trials(
         sessions = [session_of(part), *plain[piece + 1 :]]
         found = [run(values, sessions) for values in exact]
         pairs = (
-            [np.stack([what_decides(x[name], bench.app) for x in side]) for side in (found, exact)]
+            [np.stack([what_decides(x[name], trials.app) for x in side]) for side in (found, exact)]
             for name in heads
         )
         return float(np.mean([_noise_share(*pair) for pair in pairs]))

@@ -40,7 +40,7 @@ def _reference_run(bundle: Bundle, stage: Stage) -> dict[str, Array] | None:
         values = random.uniform(0, 256 if tensor.dtype == "uint8" else 1, tensor.static_shape)
         inputs[tensor.name] = np.asarray(values, tensor.dtype)
     try:
-        path = bundle.file(stage.reference or stage.onnx)
+        path = bundle.file(stage.cpu_graph)
         return {**inputs, **Session(path, simulate=stage.precision == "int8").run(inputs)}
     except JedicError:  # then it could not take the stage over, either
         return None
