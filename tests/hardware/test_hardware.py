@@ -8,7 +8,7 @@ from jedic.backends import Unavailable
 from jedic.runtime.cuda.api import bindings, open_cuda
 from jedic.runtime.machine import this_target
 from jedic.runtime.tensorrt.library import TENSORRT, open_library
-from tests.apps.test_regions import check_against_opencv
+from tests.apps.region_cases import check_against_opencv
 from tests.hardware import nvrtc
 from tests.hardware.plans import DlaPlans, TensorRTPlans
 from tests.hardware.trained import TrainedOnDla, TrainedOnGpu
