@@ -11,7 +11,7 @@ from benchmarks.measuring import JEDIC, Cost, cost_of, interleave, megabytes, se
 from benchmarks.reporting import heading, judge, ratios, show_costs
 from benchmarks.settings import Settings
 from benchmarks.synthetic import write_heavy_chain, write_residual_chain
-from jedic.apps.evaluation.shapes import write_dataset
+from jedic.apps.evaluation.demo_dataset import write_dataset
 
 
 def measure(settings: Settings) -> None:

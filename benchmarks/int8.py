@@ -22,11 +22,11 @@ import jedic
 from benchmarks.measuring import cost_of
 from benchmarks.settings import Settings
 from jedic.apps.evaluation.agreement import as_truth
+from jedic.apps.evaluation.demo_dataset import write_dataset
 from jedic.apps.evaluation.scorecard import Scorecard
 from jedic.apps.evaluation.scoring import open_scorer
-from jedic.apps.evaluation.shapes import write_dataset
 from jedic.apps.io.listing import list_files
-from jedic.apps.tasks.registry import Request, open_application
+from jedic.apps.tasks.registry import TaskRequest, open_application
 from jedic.passes.int8.fp16_fallback import OverBudget
 from jedic.passes.int8.scheme import output_heads
 from jedic.runtime.host.sessions import Session
@@ -99,7 +99,7 @@ class _Trial:
         bundle = self._compile("float", precision="fp16")
         manifest = bundle.manifest
         self._onnx, self._input = bundle.path / manifest.stages[0].onnx, manifest.inputs[0]
-        request = Request(options={"nms": 0.6} if model.labels else {})
+        request = TaskRequest(options={"nms": 0.6} if model.labels else {})
         self._app = open_application(manifest, request, scoring=True)
         self._files = list_files([self._coco / "val2017"])
         print(f"\n| {name} | On the DLA | INT8 | SNR | Agreement | AP | Images/s | Check | Took |")

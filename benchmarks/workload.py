@@ -14,7 +14,7 @@ from benchmarks.peer_processing import Yolo, YoloV5, YoloV8
 from benchmarks.reporting import line
 from benchmarks.settings import Settings, data_file
 from benchmarks.synthetic import write_yolov5_layout
-from jedic.compiler.driver import convert
+from jedic.compiler.compiling import convert
 from jedic.passes.int8.dequantizing import dequantize
 
 YOLOV5 = "yolov5-layout"

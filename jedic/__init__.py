@@ -15,9 +15,9 @@ if TYPE_CHECKING:
     from jedic.bundle.packing import pack
     from jedic.bundle.reader import Bundle
     from jedic.comparison.comparing import compare
-    from jedic.compiler.build.driver import build
+    from jedic.compiler.build.building import build
     from jedic.compiler.compilation import Compilation
-    from jedic.compiler.driver import compile
+    from jedic.compiler.compiling import compile
     from jedic.compiler.passes import PASSES
     from jedic.errors import InputError, JedicError
     from jedic.ir import Graph
@@ -59,9 +59,9 @@ _HOMES = {
     "JedicError": "jedic.errors",
     "Pipeline": "jedic.runtime.pipeline",
     "Predictor": "jedic.apps.predictor",
-    "build": "jedic.compiler.build.driver",
+    "build": "jedic.compiler.build.building",
     "compare": "jedic.comparison.comparing",
-    "compile": "jedic.compiler.driver",
+    "compile": "jedic.compiler.compiling",
     "load": "jedic.models",
     "pack": "jedic.bundle.packing",
     "plan": "jedic.planning",

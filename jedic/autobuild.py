@@ -8,8 +8,8 @@ from typing import Any
 
 from jedic.bundle.reader import Bundle
 from jedic.errors import JedicError
+from jedic.runtime.loaders import cpu_backend
 from jedic.runtime.loading import usable_loader, why_outdated
-from jedic.runtime.registry import cpu_backend
 
 _log = logging.getLogger(__name__)
 
@@ -27,11 +27,11 @@ def ensure_built(bundle: Bundle, backend: str | None = None, **options: Any) -> 
 def build(bundle: Bundle, **options: Any) -> Bundle:
     """Do what `jedic.build` does, or say what an install without the compiler lacks for it."""
     try:
-        from jedic.compiler.build import driver
+        from jedic.compiler.build import building
     except ModuleNotFoundError as error:
         raise JedicError(
             f"building plans needs the full install, and this one has no {error.name}.",
             "In jedic's source folder, run `pip install .`, and then: "
             f"jedic build {shlex.quote(str(bundle.path))}",
         ) from None
-    return driver.build(bundle, **options)
+    return building.build(bundle, **options)

@@ -14,8 +14,8 @@ from jedic.arrays import Array
 from jedic.bundle.manifest import Manifest
 from jedic.bundle.reader import Bundle
 from jedic.compiler.compilation import Extent
+from jedic.compiler.compiling import compile_with
 from jedic.compiler.decisions import decide, planner_for
-from jedic.compiler.driver import compile_with
 from jedic.compiler.opening import choose_target, logging_only_errors, open_compilation, reusable
 from jedic.compiler.recipe_files import read_options
 from jedic.errors import InputError, JedicError, wrong_kind
@@ -48,7 +48,7 @@ class PlannedModel:
 
 
 @dataclass(frozen=True)
-class Plan:
+class BoardPlan:
     target: str
     models: list[PlannedModel]
     headroom: float | None  # by what factor all rates could rise; below 1, they cannot be met
@@ -84,7 +84,7 @@ def plan(
     *,
     output: StrPath | None = None,
     **of_compile: Any,
-) -> Plan:
+) -> BoardPlan:
     """Do what `jedic plan` does. Further keywords are `compile`'s, and hold for every model.
 
     Without `rates` all get the same, as high as can be. With `output` they are compiled into it.
@@ -143,7 +143,7 @@ def plan(
     host = sum(
         r * scale / (m.report.estimated_host_fps or math.inf) for r, m in zip(wanted, manifests)
     )
-    return Plan(str(target), planned, headroom if rates else None, busy, host)
+    return BoardPlan(str(target), planned, headroom if rates else None, busy, host)
 
 
 def _options(models: Sequence[Model], of_compile: dict[str, Any]) -> Options:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import jedic
-from jedic.apps.evaluation.shapes import write_dataset
+from jedic.apps.evaluation.demo_dataset import write_dataset
 from jedic.passes.int8.dequantizing import dequantize
 
 ROOT = Path(__file__).parents[1]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jedic
-from jedic.apps.tasks.registry import Request, open_application
+from jedic.apps.tasks.registry import TaskRequest, open_application
 from jedic.bundle.manifest import checksum
 from jedic.mapping import Split
 from jedic.migrations import earlier_digest
@@ -63,7 +63,7 @@ def test_pre_processing_that_was_unknown_is_still_asked_for():
 
     with pytest.raises(jedic.InputError, match="--preprocess"):
         open_application(manifest).task.require_settled()
-    assert open_application(manifest, Request(preprocess="unit")).task.is_settled
+    assert open_application(manifest, TaskRequest(preprocess="unit")).task.is_settled
 
 
 def test_the_rounding_that_a_plan_held_reaches_the_self_test(tmp_path):

@@ -3,7 +3,7 @@ from itertools import product
 import pytest
 
 from jedic import InputError
-from jedic.apps.tasks.names import read_names
+from jedic.apps.tasks.class_names import read_names
 from jedic.text import read_text
 from jedic.wording import amount, layer_ranges, size
 

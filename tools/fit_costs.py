@@ -22,8 +22,8 @@ from jedic.compiler.decisions import planner_for
 from jedic.compiler.opening import open_compilation
 from jedic.models import load_model
 from jedic.options import Options
+from jedic.search.branch_and_bound import Search
 from jedic.search.costs import CostModel
-from jedic.search.cuts import Search
 from jedic.search.rates import Constants
 from jedic.targets import TARGETS
 from tools.published import Case, read_cases

@@ -19,7 +19,7 @@ from jedic.options import Options
 from jedic.search.costs import CostModel, Edges, InFlight
 from jedic.search.estimate import Workload
 from jedic.search.rates import Constants
-from jedic.search.work import float_layers
+from jedic.search.workload import float_layers
 from jedic.targets import TARGETS, Target
 from tools import networks
 from tools.pipelines import pipeline_options

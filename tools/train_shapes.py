@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from jedic.apps.evaluation.shapes import NAMES, paint
+from jedic.apps.evaluation.demo_dataset import NAMES, paint
 
 CFG = Path(__file__).resolve().parents[1] / "jedic/models/zoo/shapes.cfg"
 SEED = 2**20  # apart from the small seeds that the demo and the tests are scored on

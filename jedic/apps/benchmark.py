@@ -17,7 +17,7 @@ from typing import Any, ContextManager, Generator, Iterable, Iterator, NamedTupl
 import cv2
 import numpy as np
 
-from jedic.apps.evaluation.shapes import paint
+from jedic.apps.evaluation.demo_dataset import paint
 from jedic.apps.io.frame import Frame
 from jedic.apps.io.sources import Source
 from jedic.apps.io.writer import Writer

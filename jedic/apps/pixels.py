@@ -9,7 +9,7 @@ import numpy as np
 
 from jedic.arrays import Array
 from jedic.errors import InputError, choose
-from jedic.runtime.cuda.arrays import download
+from jedic.runtime.cuda.memory import download
 from jedic.runtime.frames import COLOURS, FORMATS, YUV, RawFrame, Region
 
 _BY_CHANNELS = {1: "grey", 3: "bgr", 4: "bgrx"}

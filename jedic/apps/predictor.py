@@ -11,8 +11,8 @@ from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
 
 from jedic.apps.inference import Inference, PictureJob
 from jedic.apps.pixels import Image
-from jedic.apps.tasks.registry import Request, open_application
-from jedic.apps.tasks.sources import Preprocess
+from jedic.apps.tasks.registry import TaskRequest, open_application
+from jedic.apps.tasks.settling import Preprocess
 from jedic.apps.tiles import tile_size
 from jedic.bundle.reader import Bundle
 from jedic.errors import InputError
@@ -21,7 +21,7 @@ from jedic.runtime.futures import failed
 from jedic.runtime.intake import check_max_wait
 from jedic.runtime.pipeline import Pipeline
 
-Picture = Any  # a path, an Image, or an array on the host or the GPU
+ImageLike = Any  # a path, an Image, or an array on the host or the GPU
 
 
 class Predictor:
@@ -50,7 +50,7 @@ class Predictor:
             raise InputError("a lone picture would wait for ever.", "Give max_wait in seconds.")
         self.bundle = Bundle(bundle)
         manifest = self.bundle.manifest
-        application = open_application(manifest, Request(app, preprocess, options, names))
+        application = open_application(manifest, TaskRequest(app, preprocess, options, names))
         if not application.takes_images:
             raise InputError(
                 f"{self.bundle.path} has no application, so it takes arrays and not pictures.",
@@ -69,16 +69,16 @@ class Predictor:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def __call__(self, picture: Picture) -> Any:
+    def __call__(self, picture: ImageLike) -> Any:
         """Return the result: `Detections` for a detector, a `Ranking` for a classifier."""
         return self.inference.intake.call(self._job(picture, Image.anew))
 
-    def submit(self, picture: Picture) -> Future[Any]:
+    def submit(self, picture: ImageLike) -> Future[Any]:
         """Queue a copy of the picture, waiting only if the queue is full."""
         self._pipeline.front_end.check_running()
         return self.inference.intake.submit(self._job(picture, self.inference.snapshot))
 
-    def map(self, pictures: Iterable[Picture]) -> Iterator[Any]:
+    def map(self, pictures: Iterable[ImageLike]) -> Iterator[Any]:
         """Yield each picture's result in order, reading at most a batch for each buffer ahead."""
         intake = self.inference.intake
         pending: deque[Future[Any]] = deque()
@@ -101,7 +101,7 @@ class Predictor:
         """Finish the pictures that were submitted, and return once everything is freed."""
         self._pipeline.close()
 
-    def _submit_each(self, pictures: Iterable[Picture]) -> Iterator[Future[Any]]:
+    def _submit_each(self, pictures: Iterable[ImageLike]) -> Iterator[Future[Any]]:
         """An error takes its place in the order, so that the results before it still come."""
         try:
             yield from map(self.submit, pictures)
@@ -109,7 +109,7 @@ class Predictor:
             yield failed(error)
 
     @staticmethod
-    def _job(picture: Picture, keep: Callable[[Image], Image]) -> PictureJob:
+    def _job(picture: ImageLike, keep: Callable[[Image], Image]) -> PictureJob:
         if isinstance(picture, (str, os.PathLike)):
             return PictureJob(Path(picture))
         return PictureJob(keep(picture if isinstance(picture, Image) else Image.of(picture)))

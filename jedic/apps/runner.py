@@ -30,8 +30,8 @@ from jedic.apps.predictor import Predictor
 from jedic.apps.results import Detections
 from jedic.apps.statistics import Statistics
 from jedic.apps.tasks.application import Application
-from jedic.apps.tasks.registry import Request, open_application
-from jedic.apps.tasks.sources import Preprocess
+from jedic.apps.tasks.registry import TaskRequest, open_application
+from jedic.apps.tasks.settling import Preprocess
 from jedic.apps.tiles import tile_size
 from jedic.bundle.reader import Bundle, files_of
 from jedic.errors import InputError
@@ -94,7 +94,7 @@ def run_bundle(
     opened_bundle = bundle.bundle if isinstance(bundle, Pipeline) else Bundle(bundle)
     manifest = opened_bundle.manifest
     source = inputs if isinstance(inputs, Source) else Source(inputs)
-    request = Request(
+    request = TaskRequest(
         "tensors" if source.holds_tensors and not app else app, preprocess, options, names
     )
     application = open_application(manifest, request, scoring=annotations is not None)

@@ -5,7 +5,7 @@ Nothing here needs onnx or GraphSurgeon, so a plug-in can import it where only b
 
 from jedic.backends.backend import Backend, BuildFailed, Built, Job, NodesRefused
 from jedic.errors import Unavailable
-from jedic.runtime.cuda.arrays import DeviceArray
+from jedic.runtime.cuda.memory import DeviceArray
 from jedic.runtime.programs import CudaProgram, HostProgram
 
 __all__ = [

@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Any, Dict, List, Optional
 from typer import Argument, Option
 from typing_extensions import Annotated
 
-from jedic.cli import options, output
-from jedic.cli.options import BackendOption, BundleArgument, PluginOption
-from jedic.report.text import Table, Text
+from jedic.cli import flags, output
+from jedic.cli.flags import BackendOption, BundleArgument, PluginOption
+from jedic.report.tables import Table, Text
 
 if TYPE_CHECKING:
     from jedic.apps.benchmark import Benchmark
@@ -33,13 +33,13 @@ def command(
     ] = False,
     every: Annotated[bool, Option("--all", help="Do that, and list every kernel.")] = False,
     html: Annotated[
-        options.File, Option(metavar="FILE", help="Do that, and write a page with the times.")
+        flags.File, Option(metavar="FILE", help="Do that, and write a page with the times.")
     ] = None,
-    as_json: options.Json = False,
+    as_json: flags.Json = False,
     buffers: Annotated[Optional[int], Option(help="Batches that can be in flight.")] = None,
     pre_workers: Annotated[Optional[int], Option(help="Threads that decode and resize.")] = None,
     post_workers: Annotated[Optional[int], Option(help="Threads that post-process.")] = None,
-    app: Annotated[options.Text, Option(help="In place of the bundle's own application.")] = None,
+    app: Annotated[flags.Word, Option(help="In place of the bundle's own application.")] = None,
     plugin: PluginOption = None,
     backend: BackendOption = None,
 ) -> None:

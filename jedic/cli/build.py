@@ -8,7 +8,7 @@ import typer
 from typing_extensions import Annotated
 
 from jedic.cli import output
-from jedic.cli.options import BackendOption, BundleArgument, PluginOption
+from jedic.cli.flags import BackendOption, BundleArgument, PluginOption
 
 
 def command(
@@ -32,7 +32,7 @@ def command(
     """Build a bundle's plans for this machine. Only what has changed is built."""
     from jedic.autobuild import build
     from jedic.bundle.reader import Bundle
-    from jedic.report.bundles import bundle_text
+    from jedic.report.bundle_summary import bundle_text
 
     with output.progress() as progress:
         built = build(

@@ -4,20 +4,20 @@ import typer
 from typer import Argument, Option
 from typing_extensions import Annotated
 
-from jedic.cli import options, output
+from jedic.cli import flags, output
 from jedic.options import OF_A_COMPARISON
 
 
-@options.taking(*OF_A_COMPARISON)
+@flags.taking(*OF_A_COMPARISON)
 def command(
     first: Annotated[str, Argument(metavar="A", help="The reference: a model or a bundle.")],
     second: Annotated[str, Argument(metavar="B", help="The model or bundle to hold against it.")],
     inputs: Annotated[
         List[str], Argument(metavar="INPUT...", help="Pictures, videos or arrays, as for run.")
     ],
-    as_json: options.Json = False,
-    html: options.Html = None,
-    every: options.Every = False,
+    as_json: flags.Json = False,
+    html: flags.Html = None,
+    every: flags.Every = False,
     limit: Annotated[Optional[int], Option(help="Stop after this many frames.")] = None,
     **given: Any,
 ) -> None:

@@ -3,15 +3,15 @@ from typing import Any
 from typer import Argument, Option
 from typing_extensions import Annotated
 
-from jedic.cli import options, output
-from jedic.cli.options import File, Text
+from jedic.cli import flags, output
+from jedic.cli.flags import File, Word
 from jedic.errors import InputError
 from jedic.options import FLAGS, flag_of
 
 
-@options.taking(*FLAGS)
+@flags.taking(*FLAGS)
 def command(
-    model: Annotated[Text, Argument(metavar="MODEL", help="x.onnx, x.cfg or zoo:NAME.")] = None,
+    model: Annotated[Word, Argument(metavar="MODEL", help="x.onnx, x.cfg or zoo:NAME.")] = None,
     config: Annotated[
         File,
         Option(
@@ -19,13 +19,13 @@ def command(
             "-c",
             metavar="JEDI.cfg",
             help="Compile what such a file describes.",
-            rich_help_panel=options.JEDI,
+            rich_help_panel=flags.JEDI,
         ),
     ] = None,
     **given: Any,
 ) -> None:
     """Compile a model into a bundle of stages."""
-    from jedic.report.bundles import bundle_text
+    from jedic.report.bundle_summary import bundle_text
 
     if (model is None) == (config is None):
         raise InputError("give either a MODEL or -c JEDI.cfg.", "See: jedic compile --help")
@@ -40,7 +40,7 @@ def command(
 
             bundles = compile_config(config, progress=progress)
         else:
-            from jedic.compiler.driver import compile
+            from jedic.compiler.compiling import compile
 
             assert model is not None
             bundles = [compile(model, progress=progress, **given)]

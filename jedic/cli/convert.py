@@ -4,22 +4,22 @@ from typing import Any
 from typer import Option
 from typing_extensions import Annotated
 
-from jedic.cli import options, output
+from jedic.cli import flags, output
 
 
-@options.taking(
+@flags.taking(
     "weights", "input_shape", "batch", "classes", "embed", "frame_size", "top_k", "app",
     "preprocess", "app_options", "names",
 )  # fmt: skip
 def command(
-    model: options.Model,
+    model: flags.ModelArgument,
     path: Annotated[Path, Option("--output", "-o", metavar="OUT.onnx", help="The file to write.")],
     **given: Any,
 ) -> None:
     """Save a model as simplified ONNX that keeps its layer numbers."""
-    from jedic.compiler.driver import convert
-    from jedic.ir.export import opset_for
-    from jedic.report.bundles import SEEDED
+    from jedic.compiler.compiling import convert
+    from jedic.ir.to_onnx import opset_for
+    from jedic.report.bundle_summary import SEEDED
     from jedic.wording import size
 
     graph = convert(model, path, **given)

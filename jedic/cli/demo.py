@@ -20,7 +20,7 @@ def command(
     ] = Path("out"),
 ) -> None:
     """Plan YOLOv4 for a Jetson, then compile and score a small trained detector."""
-    from jedic.apps.evaluation.shapes import write_dataset
+    from jedic.apps.evaluation.demo_dataset import write_dataset
     from jedic.runtime.machine import this_target
 
     here = this_target()

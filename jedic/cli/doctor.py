@@ -35,7 +35,7 @@ def command(
 
 
 def _report(path: Path) -> None:
-    from jedic.doctor.report import SECTIONS, write_report
+    from jedic.doctor.board_report import SECTIONS, write_report
 
     with output.progress() as progress:
         report = write_report(path, progress)

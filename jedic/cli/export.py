@@ -8,7 +8,7 @@ import typer
 from typing_extensions import Annotated
 
 from jedic.cli import output
-from jedic.cli.options import BundleArgument, PluginOption
+from jedic.cli.flags import BundleArgument, PluginOption
 
 command = typer.Typer(
     no_args_is_help=True, rich_markup_mode=None, help="Write a bundle for another program to serve."

@@ -4,19 +4,19 @@ from typing import Any, Optional
 from typer import Argument
 from typing_extensions import Annotated
 
-from jedic.cli import options, output
+from jedic.cli import flags, output
 from jedic.errors import InputError
 from jedic.options import flag_of
 
 
-@options.taking(*options.all_but("output", "timing_cache", "dump_passes"))
+@flags.taking(*flags.all_but("output", "timing_cache", "dump_passes"))
 def command(
     subject: Annotated[
         str, Argument(metavar="MODEL|BUNDLE", help="x.onnx, x.cfg, zoo:NAME or x.jedic.")
     ],
-    as_json: options.Json = False,
-    html: options.Html = None,
-    every: options.Every = False,
+    as_json: flags.Json = False,
+    html: flags.Html = None,
+    every: flags.Every = False,
     **given: Any,
 ) -> None:
     """Show what the DLA makes of a model and where to cut it, or a bundle's stages."""
@@ -35,7 +35,7 @@ def command(
     from jedic.models import model_files
     from jedic.overwriting import refuse_overwriting
     from jedic.report.inspection import inspect_model
-    from jedic.report.models import model_json, model_text
+    from jedic.report.model_summary import model_json, model_text
     from jedic.report.page import model_page, refuse_foreign_page, write_page
 
     files = (value for value in given.values() if isinstance(value, Path))
@@ -54,7 +54,7 @@ def command(
 def _inspect_bundle(path: Path, as_json: bool, html: Optional[Path], every: bool) -> None:
     from jedic.bundle.reader import Bundle, files_of
     from jedic.overwriting import refuse_overwriting
-    from jedic.report.bundles import bundle_json, bundle_text, history_text
+    from jedic.report.bundle_summary import bundle_json, bundle_text, history_text
 
     bundle = Bundle(path)
     refuse_overwriting(html, files_of(bundle))

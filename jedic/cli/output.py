@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Callable, Iterable, Iterator, Sequence, TextIO
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from jedic.report.text import Text
+    from jedic.report.tables import Text
 
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _CREDENTIALS = re.compile(r"(?<=[a-zA-Z]:/)[^/\s:]+:\S*@")  # as a path, a URL has one slash left

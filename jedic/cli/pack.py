@@ -3,13 +3,13 @@
 from typer import Option
 from typing_extensions import Annotated
 
-from jedic.cli import options, output
+from jedic.cli import flags, output
 
 
 def command(
-    bundle: options.BundleArgument,
+    bundle: flags.BundleArgument,
     file: Annotated[
-        options.File,
+        flags.File,
         Option(
             "--output", "-o", metavar="FILE.zip", help="By default, NAME.zip or NAME.plans.zip."
         ),

@@ -9,7 +9,7 @@ from typer import Argument, Option
 from typing_extensions import Annotated
 
 from jedic.cli import output
-from jedic.cli.options import JEDI, BackendOption, PluginOption, PreprocessOption
+from jedic.cli.flags import JEDI, BackendOption, PluginOption, PreprocessOption
 from jedic.errors import InputError
 from jedic.options import flag_of
 
@@ -121,7 +121,7 @@ def command(
         raise InputError(f"--max-wait cannot be {max_wait:g}.", "Give milliseconds, from 0.")
 
     from jedic.apps import Source, run_bundle
-    from jedic.apps.tasks.options import parse_options
+    from jedic.apps.tasks.app_options import parse_options
     from jedic.autobuild import ensure_built
     from jedic.bundle.reader import Bundle
 

@@ -4,14 +4,14 @@ from typing import Any
 from typer import Option
 from typing_extensions import Annotated
 
-from jedic.cli import options, output
+from jedic.cli import flags, output
 from jedic.cli.bench import Inputs
 from jedic.options import FLAGS
 
 
-@options.taking(*FLAGS)
+@flags.taking(*FLAGS)
 def command(
-    model: options.Model,
+    model: flags.ModelArgument,
     inputs: Inputs = None,
     budget: Annotated[float, Option(metavar="MINUTES", help="The most time to take.")] = 10.0,
     objective: Annotated[
@@ -24,7 +24,7 @@ def command(
 
     Measurements are kept in x.profile.json, or in the file that --profile names.
     """
-    from jedic.report.bundles import bundle_text
+    from jedic.report.bundle_summary import bundle_text
     from jedic.tuning import tune
 
     with output.steps() as progress:

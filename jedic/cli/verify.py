@@ -1,7 +1,7 @@
 """jedic verify"""
 
 from jedic.cli import output
-from jedic.cli.options import BackendOption, BundleArgument, PluginOption
+from jedic.cli.flags import BackendOption, BundleArgument, PluginOption
 
 
 def command(

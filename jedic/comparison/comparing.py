@@ -19,7 +19,7 @@ from jedic.autobuild import ensure_built
 from jedic.bundle.reader import Bundle, is_bundle
 from jedic.comparison.diagnosis import diagnose
 from jedic.comparison.measuring import Measurements, Plans
-from jedic.comparison.result import Comparison
+from jedic.comparison.outcome import Comparison
 from jedic.comparison.sides import Side, open_sides
 from jedic.errors import InputError, suggest
 from jedic.limits import whole_number

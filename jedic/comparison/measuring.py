@@ -14,8 +14,17 @@ from jedic.apps.io.frame import Frame
 from jedic.apps.results import Detections, Features
 from jedic.apps.results.detections import CONFIDENT
 from jedic.arrays import Array
-from jedic.comparison.layers import SAME, Noise, Pair, Stream, Watch, are_alike, joined, pair_layers
-from jedic.comparison.sides import Batch, Side
+from jedic.comparison.layer_noise import (
+    SAME,
+    LazyTensors,
+    Noise,
+    Pair,
+    Watch,
+    are_alike,
+    joined,
+    pair_layers,
+)
+from jedic.comparison.sides import SampleBatch, Side
 from jedic.runtime.batches import rows
 from jedic.runtime.selftest import is_selection
 
@@ -74,12 +83,12 @@ class Measurements:
             kept += [name for x in self.edges for name in (x.tensor, side.handed_over(x.tensor))]
             self._watches.append(Watch(side, self._names(self.pairs, index), kept, libraries))
 
-    def add(self, frames: Sequence[Frame], batches: Sequence[Sequence[Batch]]) -> None:
+    def add(self, frames: Sequence[Frame], batches: Sequence[Sequence[SampleBatch]]) -> None:
         """Measure frames, given each side's batches of them."""
         simulated: list[list[dict[str, Array]]] = [[{} for _ in own] for own in batches]
         runs = [*map(Watch.run, self._watches, batches, simulated)]
         names = [self._names(self.pairs, index) for index in range(2)]
-        exact, found = map(Stream, runs, names)
+        exact, found = map(LazyTensors, runs, names)
         for noise, first, second in zip(self.layers.values(), *names):
             noise.add(found.take(second), exact.take(first))
         for run in runs:
@@ -180,7 +189,7 @@ def _pair_outputs(first: Side, second: Side) -> dict[str, str]:
 
 
 def _read(
-    side: Side, batches: Sequence[Batch], tensors: Sequence[Mapping[str, Array]], frame: int
+    side: Side, batches: Sequence[SampleBatch], tensors: Sequence[Mapping[str, Array]], frame: int
 ) -> tuple[Mapping[str, Array], Any]:
     """Return a frame's part of the model's outputs, and its result."""
     number, row = divmod(frame, side.manifest.batch)

@@ -12,8 +12,8 @@ import numpy as np
 import onnx_graphsurgeon as gs
 from msgspec.structs import replace
 
-from jedic.apps.tasks.registry import Request, open_application
-from jedic.apps.tasks.sources import named_file
+from jedic.apps.tasks.registry import TaskRequest, open_application
+from jedic.apps.tasks.settling import named_file
 from jedic.apps.tasks.storing import task_of, with_task
 from jedic.apps.tasks.task import Task
 from jedic.arrays import Array
@@ -21,21 +21,21 @@ from jedic.bundle.manifest import TASK, Manifest, TensorSpec
 from jedic.bundle.reader import Bundle, is_bundle, open_whole
 from jedic.errors import InputError
 from jedic.ir import Graph
-from jedic.ir.graph import FACTORS
 from jedic.ir.nodes import STAGE, is_op, layer_of, writes
 from jedic.models import Model, is_darknet, load_model, model_name
-from jedic.models.bundles import join_stages
+from jedic.models.calibration_cache import FACTORS
+from jedic.models.joined_stages import join_stages
 from jedic.options import Options
-from jedic.passes.int8.cache import RangeTable, read_table, weight_sizes
 from jedic.passes.int8.channels import channel_axis, channel_count
 from jedic.passes.int8.dequantizing import is_quantized, simplified_copy
+from jedic.passes.int8.layer_weights import along
+from jedic.passes.int8.range_table import RangeTable, read_table, weight_sizes
 from jedic.passes.int8.scheme import int8_device, int8_rules
-from jedic.passes.int8.weights import along
 from jedic.passes.outline import outline, request_in, require_pictures
 from jedic.runtime.batches import pad_batch, rows
 
 
-class Batch(NamedTuple):
+class SampleBatch(NamedTuple):
     inputs: dict[str, Array]
     contexts: list[Any]  # of each frame that it holds
 
@@ -47,7 +47,7 @@ class Side:
     Both start after any resizing that --frame-size added, as pictures of other sizes do.
     """
 
-    def __init__(self, name: str, source: Graph | Bundle, request: Request) -> None:
+    def __init__(self, name: str, source: Graph | Bundle, request: TaskRequest) -> None:
         self.name, self.source = name, source
         self.bundle = source if isinstance(source, Bundle) else None
         self.int8 = RangeTable({})
@@ -126,7 +126,7 @@ class Side:
         """Return the marks of a model's weights, or of those that an INT8 bundle was made from."""
         return weight_sizes(self.simplified) if self.bundle is None else self.int8.sizes
 
-    def gains(self, name: str) -> Array | None:
+    def factors(self, name: str) -> Array | None:
         """Return what equalization has multiplied a tensor's channels by, if by anything."""
         tables = self.int8.factors, self.manifest.metadata.get(FACTORS, {})
         key = self._before_rounding.get(name, name) if self.is_quantized else name
@@ -138,14 +138,16 @@ class Side:
         return along(np.prod(found, 0, np.float32), channel_axis(tensor), len(tensor.shape))
 
     def unscaled(self, name: str, values: Array) -> Array:
-        return values if (gains := self.gains(name)) is None else values / gains
+        return values if (factors := self.factors(name)) is None else values / factors
 
-    def batches(self, contents: Sequence[Any]) -> list[Batch]:
+    def batches(self, contents: Sequence[Any]) -> list[SampleBatch]:
         """Prepare files, images, or arrays in the order of the inputs."""
         manifest, batches = self.manifest, []
         for start in range(0, len(contents), manifest.batch):
             entries = manifest.entries(resized=True)
-            batch = Batch({t.name: np.zeros(t.static_shape or (), t.dtype) for t in entries}, [])
+            batch = SampleBatch(
+                {t.name: np.zeros(t.static_shape or (), t.dtype) for t in entries}, []
+            )
             for row, content in enumerate(contents[start : start + manifest.batch]):
                 if isinstance(content, Path):
                     content = self.app.read(content)
@@ -168,7 +170,7 @@ def _after_resizing(graph: Graph, manifest: Manifest) -> Graph:
 
 def open_sides(models: Sequence[Model], options: Options, *, on_arrays: bool) -> list[Side]:
     """A bundle says how its model was meant to be run, so that is opened first."""
-    request = Request("tensors") if on_arrays else request_in(options)
+    request = TaskRequest("tensors") if on_arrays else request_in(options)
     sides: dict[int, Side] = {}
     for index in sorted(range(2), key=lambda index: not is_bundle(models[index])):
         model, other = models[index], next(iter(sides.values()), None)

@@ -14,10 +14,10 @@ from jedic.mapping import Precision
 from jedic.options import Recipe
 from jedic.passes.dla.rewrites import rewrite_for_dla
 from jedic.passes.dla.rules import refusal
-from jedic.passes.embed.driver import add_ends
-from jedic.passes.int8.cache import RangeTable
+from jedic.passes.embed.ends import add_ends
 from jedic.passes.int8.calibration_data import CalibrationData
 from jedic.passes.int8.quantizer import Quantizer
+from jedic.passes.int8.range_table import RangeTable
 from jedic.passes.int8.sensitivity import Sensitivity
 from jedic.passes.outline import Outline
 from jedic.search.costs import CostModel

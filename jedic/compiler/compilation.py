@@ -18,10 +18,10 @@ from jedic.ir import Graph
 from jedic.ir.wire import refuse_foreign_model
 from jedic.mapping import Assignment
 from jedic.options import OF_STAGES, Options, Recipe
-from jedic.passes.embed.driver import check_embeddable
-from jedic.passes.int8.cache import RangeTable
+from jedic.passes.embed.ends import check_embeddable
 from jedic.passes.int8.calibration_data import CalibrationData
-from jedic.passes.int8.quantizer import Fallback, Quantizer
+from jedic.passes.int8.quantizer import FallbackReasons, Quantizer
+from jedic.passes.int8.range_table import RangeTable
 from jedic.passes.int8.samples import Workbench
 from jedic.passes.outline import Outline, outline, request_in, sample_frame
 from jedic.passes.partition.placement import place_new_nodes
@@ -101,7 +101,7 @@ class Compilation:
         self.assignments: list[Assignment] = []  # of the stages that the nodes' tags name
         self.imported = RangeTable({})  # the ranges that a Q/DQ model brought
         self.calibration: CalibrationData | None = None
-        self.reviewed: tuple[Quantizer, Fallback] | None = None
+        self.reviewed: tuple[Quantizer, FallbackReasons] | None = None
         self.table: RangeTable | None = None  # of all INT8 ranges
         self.stages: list[StageGraph] = []
         self.manifest: Manifest | None = None

@@ -15,8 +15,8 @@ from jedic.passes.int8.accuracy import USUAL_BUDGET
 from jedic.passes.int8.fp16_fallback import OverBudget
 from jedic.passes.partition.stages import split_stages
 from jedic.progress import Step
+from jedic.search.branch_and_bound import Found
 from jedic.search.costs import InFlight
-from jedic.search.cuts import Found
 from jedic.search.losses import FIRST_GUESS, LossModel, by_layer
 from jedic.search.planner import CLEAR_GAIN, Planner
 from jedic.search.space import SearchSpace, has_dla, has_int8, in_any_precision

@@ -7,7 +7,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from jedic.apps import Application
-from jedic.apps.tasks.registry import Request, open_application
+from jedic.apps.tasks.registry import TaskRequest, open_application
 from jedic.arrays import partwise_error
 from jedic.bundle.manifest import Manifest
 from jedic.compiler.compilation import Compilation, Extent, Reference, Tensors, built_in
@@ -16,8 +16,8 @@ from jedic.errors import JedicError
 from jedic.ir.evaluate import exactness
 from jedic.ir.observing import evaluate
 from jedic.ir.probes import fragile_tensors
-from jedic.passes.embed.checking import head_error, network_input, tail_error
-from jedic.passes.embed.driver import embed_stages, separate_resizing
+from jedic.passes.embed.deviation import head_error, network_input, tail_error
+from jedic.passes.embed.ends import embed_stages, separate_resizing
 from jedic.passes.outline import edges_of, embedding_of, sample_frame
 from jedic.runtime.batches import rows
 
@@ -46,7 +46,7 @@ def _add_ends(c: Compilation) -> None:
     # The stages will be held to the bare network, with the NumPy code on either side of it.
     inputs, outputs = edges_of(c.graph)
     manifest = replace(outline, inputs=inputs, outputs=outputs, metadata=c.graph.metadata)
-    embedded = open_application(manifest, Request(c.recipe.app))
+    embedded = open_application(manifest, TaskRequest(c.recipe.app))
     sample, entry = sample_frame(c.graph, manifest, embedded), network.inputs[0].name
     pixels = network_input(app, c.recipe.frame_size, sample[entry])
     if (levels := head_error(app, c.recipe.frame_size, sample[entry], pixels)) > _GREY_LEVELS:

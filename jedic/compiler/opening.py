@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Iterator, Sequence
 
 from jedic import limits
-from jedic.apps.tasks.sources import named_file
+from jedic.apps.tasks.settling import named_file
 from jedic.bundle.draft import Draft
 from jedic.compiler.compilation import Compilation, Extent, Pass
 from jedic.compiler.passes import PASSES
@@ -22,13 +22,13 @@ from jedic.mapping import Split, kind_of
 from jedic.models import Model, lacks_weights, load_model
 from jedic.models.input_shapes import parse_shapes
 from jedic.options import AUTO, Options
-from jedic.passes.embed.driver import keep_inner_tensors
+from jedic.passes.embed.ends import keep_inner_tensors
 from jedic.passes.int8.samples import Workbench
 from jedic.passes.outline import batch_size
 from jedic.progress import Step, no_progress
 from jedic.runtime.host.libraries import check_onnxruntime
+from jedic.runtime.loaders import known_backend
 from jedic.runtime.machine import this_target
-from jedic.runtime.registry import known_backend
 from jedic.search.profiles import read_studies
 from jedic.targets import TARGETS, Target, find_target
 

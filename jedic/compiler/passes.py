@@ -7,7 +7,7 @@ from functools import partial
 
 import msgspec
 
-from jedic.apps.tasks.registry import Request, open_application
+from jedic.apps.tasks.registry import TaskRequest, open_application
 from jedic.apps.tasks.storing import read_task, with_task
 from jedic.board.cpu import is_x86
 from jedic.compiler.compilation import Compilation, Extent, Pass, built_in
@@ -15,10 +15,10 @@ from jedic.compiler.decisions import record_choice, search
 from jedic.compiler.embedding import embed
 from jedic.compiler.preparation import fit_to_dla, guard_fp16, honour_pins, pin, place, simplify
 from jedic.compiler.quantization import dequantize, float_heads, quantize, read_calibration, review
-from jedic.compiler.stages import describe_stages, write_stage
+from jedic.compiler.stage_files import describe_stages, write_stage
 from jedic.compiler.verification import run_source, verify
 from jedic.passes.cpu import optimize_for_cpu
-from jedic.passes.int8.cache import write_table
+from jedic.passes.int8.range_table import write_table
 from jedic.passes.outline import edges_of, embedding_of, tensor_spec
 from jedic.passes.partition.stages import boundary_types, split_stages
 from jedic.progress import Step
@@ -76,7 +76,7 @@ def describe(c: Compilation) -> None:
     if any(stage.on_dla for stage in c.assignments):
         alone = on_the_gpu(baseline.with_ends(c.outline, recipe), precision, baseline.costs)
         report.estimated_gpu_only_fps = alone.throughput.fps(manifest.batch)
-    record_host(open_application(manifest, Request(recipe.app)), manifest, c.target)
+    record_host(open_application(manifest, TaskRequest(recipe.app)), manifest, c.target)
     record_choice(c, precision)
     if (latency := report.estimated_latency_ms or 0) > c.options.latency_limit:
         report.warnings.append(

@@ -11,8 +11,8 @@ from jedic.compiler.compilation import Compilation, Extent, built_in
 from jedic.compiler.verification import allow_approximations
 from jedic.errors import InputError
 from jedic.ir.digests import content_digest
-from jedic.ir.export import opset_for
 from jedic.ir.nodes import DEVICE, PRECISION, STAGE, layer_of
+from jedic.ir.to_onnx import opset_for
 from jedic.ir.work import macs
 from jedic.mapping import Assignment, Mapping
 from jedic.passes.dla.fallback import PINNED

@@ -11,8 +11,8 @@ from pathlib import Path
 import msgspec
 
 from jedic import __version__
-from jedic.apps.tasks.names import read_names
-from jedic.apps.tasks.sources import is_file
+from jedic.apps.tasks.class_names import read_names
+from jedic.apps.tasks.settling import is_file
 from jedic.bundle.report import Provenance
 from jedic.compiler.compilation import Compilation
 from jedic.compiler.recipe_files import plain_values

@@ -15,15 +15,15 @@ from jedic.ir.nodes import STAGE, layer_of
 from jedic.mapping import Assignment
 from jedic.passes.dla.fitting import move_to_gpu
 from jedic.passes.int8 import dequantizing
-from jedic.passes.int8.cache import RangeTable, model_mark, weight_sizes
 from jedic.passes.int8.calibration_data import CalibrationData, require_ranges, running_here
 from jedic.passes.int8.post_training import keep_to_the_budget
 from jedic.passes.int8.quantizer import Quantizer
+from jedic.passes.int8.range_table import RangeTable, model_mark, weight_sizes
 from jedic.passes.int8.scheme import RANGES, DeviceOf, int8_rules
 from jedic.passes.int8.sensitivity import Sensitivity
 from jedic.passes.partition.pins import layer_numbers
 from jedic.search.prices import BoardPrices
-from jedic.search.work import float_layers
+from jedic.search.workload import float_layers
 from jedic.wording import number_ranges
 
 _log = logging.getLogger(__name__)

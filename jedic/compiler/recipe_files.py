@@ -13,8 +13,8 @@ from typing import Any, Dict, List, Mapping, Optional, Union
 import msgspec
 import yaml
 
-from jedic.apps.tasks.preprocessing import LEVELS
-from jedic.apps.tasks.sources import is_file
+from jedic.apps.tasks.preprocessing import NORMALIZATION
+from jedic.apps.tasks.settling import is_file
 from jedic.errors import InputError, listed, suggest
 from jedic.files import StrPath
 from jedic.ir import Graph
@@ -79,7 +79,9 @@ def _still_holding(stored: dict[str, Any], given: Mapping[str, Any]) -> dict[str
     if flags.app and flags.app.rpartition(":")[2] != stored.get("app", "").rpartition(":")[2]:
         stale.add("app_options")
     if "preprocess" in given and "app_options" in kept:
-        kept["app_options"] = {k: x for k, x in kept["app_options"].items() if k not in LEVELS}
+        kept["app_options"] = {
+            k: x for k, x in kept["app_options"].items() if k not in NORMALIZATION
+        }
     if "input_shape" in given and isinstance(kept.get("preprocess"), dict):
         stale.add("preprocess")  # whose crop is for the other size
     if any(shape[0] != 1 for shape in parse_shapes(flags.input_shape).values()):

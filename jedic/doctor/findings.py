@@ -18,8 +18,8 @@ from jedic.runtime.cuda.api import bindings, open_cuda
 from jedic.runtime.cuda.nvrtc import compile_source
 from jedic.runtime.cuda.regions import SOURCE
 from jedic.runtime.host.libraries import check_onnxruntime, onnxruntime_version
+from jedic.runtime.loaders import installed_backends
 from jedic.runtime.machine import this_target
-from jedic.runtime.registry import installed_backends
 from jedic.runtime.tensorrt.library import RTX, TENSORRT, open_library
 from jedic.targets import TARGETS, Target
 

@@ -15,7 +15,7 @@ from jedic.errors import JedicError, first_line
 _STOPPING_SECONDS = 10.0  # one that is stuck in a driver cannot even be killed
 
 
-class Worker:
+class ProbeProcess:
     """It starts a process when it needs one. After any failure it needs one: CUDA's faults last."""
 
     def __init__(self) -> None:

@@ -24,7 +24,7 @@ from jedic.apps.tasks.storing import task_of, with_task
 from jedic.bundle.draft import Draft
 from jedic.bundle.manifest import Manifest, Stage, TensorSpec, plan_kinds
 from jedic.bundle.reader import Bundle, open_whole
-from jedic.compiler.stages import describe_stages, write_stage
+from jedic.compiler.stage_files import describe_stages, write_stage
 from jedic.errors import InputError, JedicError
 from jedic.export import nvinfer
 from jedic.export.edges import require_plugins
@@ -34,13 +34,13 @@ from jedic.files import StrPath, link_or_copy
 from jedic.ir import Graph
 from jedic.mapping import Assignment
 from jedic.models import load
-from jedic.passes.embed.deepstream import add_head, add_tail, needs_head
-from jedic.passes.embed.driver import name_outputs
+from jedic.passes.embed.deepstream_ends import add_head, add_tail, needs_head
+from jedic.passes.embed.ends import name_outputs
 from jedic.passes.outline import edges_of
 from jedic.passes.partition.stages import StageGraph
 from jedic.progress import Progress, no_progress
+from jedic.runtime.loaders import backend_name
 from jedic.runtime.loading import usable_loader
-from jedic.runtime.registry import backend_name
 
 _log = logging.getLogger(__name__)
 

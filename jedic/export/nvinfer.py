@@ -8,11 +8,11 @@ from typing import Iterator
 
 from jedic.apps import Application
 from jedic.apps.tasks.detector import as_detector
-from jedic.apps.tasks.embedding import USUAL_CANDIDATES
+from jedic.apps.tasks.embedded import USUAL_CANDIDATES
 from jedic.bundle.manifest import Manifest
 from jedic.errors import listed
 from jedic.export.pbtxt import Message, Word, to_text
-from jedic.passes.embed.deepstream import feed_of
+from jedic.passes.embed.deepstream_ends import feed_of
 
 _MARK = "# Written by jedic export deepstream.\n"
 CONFIG, ENGINE, LABELS = "config_infer.txt", "model.engine", "labels.txt"

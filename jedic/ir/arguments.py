@@ -15,12 +15,12 @@ from jedic.ir.layers import Layer
 from jedic.ir.nodes import is_static, shape_text
 
 TensorLike = Union[gs.Tensor, Layer, str]  # a text is a tensor's name, or like "layer20"
-Tensors = Union[TensorLike, Iterable[TensorLike], None]
+TensorsLike = Union[TensorLike, Iterable[TensorLike], None]
 
 _OPERATOR = re.compile("[A-Z][A-Za-z0-9]*")
 
 
-def several(given: Tensors) -> list[Any]:
+def several(given: TensorsLike) -> list[Any]:
     """One tensor stands for a list of one."""
     if given is None:
         return []

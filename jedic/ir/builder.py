@@ -10,11 +10,11 @@ import onnx_graphsurgeon as gs
 from jedic.arrays import Array
 from jedic.errors import wrong_kind
 from jedic.ir.arguments import TensorLike
-from jedic.ir.export import Opsets
 from jedic.ir.layers import Layer
 from jedic.ir.names import Names
 from jedic.ir.nodes import disconnect
 from jedic.ir.shapes import ShapeInference
+from jedic.ir.to_onnx import Opsets
 
 Operand = Union[TensorLike, Array, float, Sequence[float], None]
 

@@ -10,8 +10,8 @@ import onnx_graphsurgeon as gs
 from jedic.arrays import Array
 from jedic.errors import JedicError
 from jedic.ir.evaluate import evaluate_node
-from jedic.ir.export import Opsets
 from jedic.ir.nodes import elements, is_op, is_static, reads, walk, writes
+from jedic.ir.to_onnx import Opsets
 
 _RANDOM = (
     "Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform",

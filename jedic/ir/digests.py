@@ -7,9 +7,9 @@ import hashlib
 import numpy as np
 import onnx_graphsurgeon as gs
 
-from jedic.ir.export import export_node
 from jedic.ir.graph import Graph
 from jedic.ir.nodes import DEVICE, LAYER, PRECISION, is_op, layer_of, producer, reads, walk
+from jedic.ir.to_onnx import export_node
 
 _WINDOW = "strides", "dilations"
 

@@ -13,8 +13,8 @@ import onnx_graphsurgeon as gs
 
 from jedic.arrays import Array
 from jedic.ir.equivalents import substitute_equivalents
-from jedic.ir.export import Opsets, export_model
 from jedic.ir.nodes import reads, walk, writes
+from jedic.ir.to_onnx import Opsets, export_model
 from jedic.ir.wire import fits_one_file, read_lean_model, write_model, write_one_file
 from jedic.runtime.host.sessions import Session
 

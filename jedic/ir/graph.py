@@ -22,7 +22,7 @@ from jedic.files import StrPath
 from jedic.ir import order, stored
 from jedic.ir.arguments import (
     TensorLike,
-    Tensors,
+    TensorsLike,
     input_arrays,
     is_picture,
     node_filter,
@@ -33,7 +33,6 @@ from jedic.ir.builder import Builder
 from jedic.ir.check import check_structure
 from jedic.ir.cloning import Cloner
 from jedic.ir.evaluate import open_session
-from jedic.ir.export import export_model
 from jedic.ir.layers import Layer, LayerInfo, group_layers, number_layers
 from jedic.ir.names import Names, all_tensors, make_names_unique
 from jedic.ir.nodes import (
@@ -49,11 +48,11 @@ from jedic.ir.nodes import (
     writes,
 )
 from jedic.ir.shapes import ShapeInference
+from jedic.ir.to_onnx import export_model
 from jedic.ir.wire import write_model
 
 OPSET = 17  # the newest that every JetPack from 5.1 parses
 CONFIGURATION = "configuration"  # in the metadata: what the files beside the model say
-FACTORS = "channel_factors"  # likewise: by tensor, what equalization multiplied its channels by
 # The metadata that says how to decode them.
 _ABOUT_OUTPUTS = (TASK, "centernet", "class_names", "darknet")
 _LAYER = re.compile(r"(?i)(?:layer ?)?(-?[0-9]{1,9})")
@@ -375,7 +374,7 @@ class Graph:
         graph._layer_table = list(self._layer_table)
         return graph
 
-    def extract(self, inputs: Tensors = None, outputs: Tensors = None) -> Graph:
+    def extract(self, inputs: TensorsLike = None, outputs: TensorsLike = None) -> Graph:
         """Return the part that computes `outputs` from `inputs` (by default, the model's own)."""
         starts = [self.tensor(tensor) for tensor in several(inputs) or self.inputs]
         ends = [self.tensor(tensor) for tensor in several(outputs) or self.outputs]
@@ -457,7 +456,7 @@ class Graph:
     # Running and saving
 
     def run(
-        self, inputs: Any, outputs: Tensors = None, *, preprocess: StrPath | None = None
+        self, inputs: Any, outputs: TensorsLike = None, *, preprocess: StrPath | None = None
     ) -> dict[str, Array]:
         """Run once on ONNX Runtime. `outputs` may name any tensors, and are then the result's keys.
 
@@ -517,13 +516,6 @@ class Graph:
             for source in sources.values():
                 if not any(t.outputs or self.is_output(t) for t in source.outputs):
                     waiting.append((source, []))
-
-
-def record_factors(graph: Graph, factors: Mapping[str, Array]) -> None:
-    """Keep them with a graph that has no calibration cache, so that its tensors can be compared."""
-    earlier = graph.metadata.get(FACTORS, {})
-    combined = {name: (own * earlier.get(name, 1)).tolist() for name, own in factors.items()}
-    graph.metadata[FACTORS] = {**earlier, **combined}
 
 
 def require_graph(given: object) -> None:

@@ -20,7 +20,6 @@ from jedic.arrays import Array
 from jedic.errors import InputError, JedicError, first_line
 from jedic.ir.constants import compute, is_constant
 from jedic.ir.evaluate import evaluate_node
-from jedic.ir.export import Opsets, export_node, export_type
 from jedic.ir.nodes import (
     OWN_OPSET,
     attributes,
@@ -36,6 +35,7 @@ from jedic.ir.nodes import (
     shape_text,
     writes,
 )
+from jedic.ir.to_onnx import Opsets, export_node, export_type
 from jedic.ir.windows import window_of
 
 _SMALL = 1024  # elements; anything that could be a shape, scale or list of axes

@@ -7,23 +7,23 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, Sequence
 
+from jedic.apps.tasks.class_names import read_names
 from jedic.apps.tasks.families import FAMILIES
-from jedic.apps.tasks.names import read_names
 from jedic.autobuild import ensure_built
 from jedic.bundle.reader import Bundle
-from jedic.compiler.driver import compile
+from jedic.compiler.compiling import compile
 from jedic.errors import InputError
 from jedic.ir import Graph
 from jedic.jedi.applications import THRESHOLD
 from jedic.jedi.config import Settings
+from jedic.jedi.ingredients import Sources, find_sources
 from jedic.jedi.numbering import Numbering
-from jedic.jedi.sources import Sources, find_sources
 from jedic.mapping import Assignment, Mapping
 from jedic.models import load
 from jedic.models.darknet.cfg import read_cfg
 from jedic.options import keywords_of
 from jedic.progress import Progress
-from jedic.runtime.loadables import LIMIT
+from jedic.runtime.dla_ledger import LIMIT
 
 log = logging.getLogger(__name__)
 

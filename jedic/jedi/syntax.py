@@ -18,7 +18,7 @@ from jedic.text import read_text
 _SYNTAX = 'A setting looks like key = "value"; with straight quotes. Check the brackets too.'
 
 
-class Setting(NamedTuple):
+class ConfigValue(NamedTuple):
     value: Any
     place: str  # file and line
 
@@ -28,7 +28,7 @@ class Group:
 
     def __init__(self, place: str) -> None:
         self.place = place
-        self.settings: dict[str, Setting] = {}
+        self.settings: dict[str, ConfigValue] = {}
         self._asked: set[str] = set()
 
     def __contains__(self, key: str) -> bool:
@@ -110,7 +110,7 @@ class _Parser(libconf.Parser):  # type: ignore[misc]
     def setting_list_or_empty(self) -> Group:
         group = Group(_place(self.tokens.tokens[max(self.tokens.position - 1, 0)]))
         while (token := self.tokens.peek()) and (pair := self.setting()):
-            key, setting = pair[0].lower(), Setting(pair[1], _place(token))
+            key, setting = pair[0].lower(), ConfigValue(pair[1], _place(token))
             if group.settings.setdefault(key, setting).value != setting.value:
                 raise InputError(
                     f"{setting.place}: {key} is set again, after {group.where(key)}.",

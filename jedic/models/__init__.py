@@ -18,8 +18,8 @@ from jedic.files import StrPath
 from jedic.ir import Graph
 from jedic.ir.wire import external_files
 from jedic.limits import whole_number
-from jedic.models.bundles import load_bundle
 from jedic.models.input_shapes import ShapeOption, fix_inputs, only_shape, parse_shapes
+from jedic.models.joined_stages import load_bundle
 from jedic.models.onnx import load_onnx, proto_name
 from jedic.text import require_file
 

@@ -13,6 +13,7 @@ import numpy as np
 from jedic.arrays import Array
 from jedic.errors import InputError
 from jedic.files import StrPath, write_bytes
+from jedic.ir.graph import Graph
 from jedic.limits import INT8_LEVELS
 from jedic.targets import Version
 from jedic.text import read_text
@@ -20,6 +21,7 @@ from jedic.text import read_text
 _HEADER = re.compile(r"(?i)TRT-\d+-\w+")
 _AGAIN = "Give the cache as it was written, or calibrate from images."
 _FACTOR = re.compile(r"jedic-(gain|turn)-([0-9]{1,6})-(.+)")  # a turn is a negative factor
+FACTORS = "channel_factors"  # in a graph's metadata: each tensor's equalization factors
 
 
 def read_cache(path: StrPath) -> dict[str, float]:
@@ -96,3 +98,10 @@ def factor_entries(factors: Mapping[str, Array]) -> dict[str, float]:
         for name, own in factors.items()
         for channel, factor in enumerate(own)
     }
+
+
+def record_factors(graph: Graph, factors: Mapping[str, Array]) -> None:
+    """Keep them with a graph that has no calibration cache, so that its tensors can be compared."""
+    earlier = graph.metadata.get(FACTORS, {})
+    combined = {name: (own * earlier.get(name, 1)).tolist() for name, own in factors.items()}
+    graph.metadata[FACTORS] = {**earlier, **combined}

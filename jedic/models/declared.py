@@ -14,7 +14,7 @@ from jedic.ir.equivalents import has_equivalents
 from jedic.ir.evaluate import open_session
 from jedic.ir.names import all_tensors
 from jedic.ir.nodes import bodies, is_op, is_standard, is_static, layer_of, producer, reads, writes
-from jedic.ir.samples import noise_for
+from jedic.ir.seeded_inputs import noise_for
 from jedic.ir.shapes import find_schema
 
 # The mean and spread of each trial's values. A threshold passes none, all or some of them.

@@ -18,14 +18,14 @@ from jedic.models.declared import infer_shapes, is_fixed
 from jedic.models.rebatch import rebatch
 
 ShapeOption = Union[str, Sequence[int], Sequence[str], Mapping[str, Any], None]
-Shapes = Dict[Optional[str], Tuple[int, ...]]  # by input; None stands for the only one
+InputShapes = Dict[Optional[str], Tuple[int, ...]]  # by input; None stands for the only one
 
 BATCH_AXES = "batch_axes"  # in a graph's metadata: those that the file names, if not the first
 
 _log = logging.getLogger(__name__)
 
 
-def parse_shapes(option: ShapeOption) -> Shapes:
+def parse_shapes(option: ShapeOption) -> InputShapes:
     if isinstance(option, Mapping):
         return {name: _parse_shape(shape) for name, shape in option.items()}
     if not option:
@@ -57,13 +57,13 @@ def _check_size(shape: Sequence[int]) -> None:
         )
 
 
-def only_shape(shapes: Shapes) -> tuple[int, ...] | None:
+def only_shape(shapes: InputShapes) -> tuple[int, ...] | None:
     """Return the shape for a darknet or zoo network, whose one input is called `input`."""
     _by_name(shapes, ["input"])
     return next(iter(shapes.values()), None)
 
 
-def fix_inputs(graph: Graph, shapes: Shapes, batch: int | None) -> tuple[int, int] | None:
+def fix_inputs(graph: Graph, shapes: InputShapes, batch: int | None) -> tuple[int, int] | None:
     """Give every input a static shape, and infer the rest of the graph's from them.
 
     Return the old and the new batch size, if a fixed one had to be changed.
@@ -111,7 +111,7 @@ def _named_batch_axes(graph: Graph) -> dict[str, int]:
     return {name: axes.index(True) for name, axes in found.items() if any(axes) and not axes[0]}
 
 
-def _by_name(shapes: Shapes, inputs: Sequence[str]) -> dict[str, tuple[int, ...]]:
+def _by_name(shapes: InputShapes, inputs: Sequence[str]) -> dict[str, tuple[int, ...]]:
     for name in shapes:
         if name is None and len(inputs) != 1:
             raise InputError(

@@ -15,7 +15,7 @@ from jedic.ir.evaluate import exactness, open_session
 from jedic.ir.names import all_tensors
 from jedic.ir.nodes import describe, is_op, is_static, layer_of, operand, writes
 from jedic.ir.probes import fragile_tensors
-from jedic.ir.samples import sample_inputs
+from jedic.ir.seeded_inputs import sample_inputs
 from jedic.ir.shapes import ShapeInference
 from jedic.limits import OverLimit
 

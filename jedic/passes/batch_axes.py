@@ -15,7 +15,7 @@ from jedic.errors import JedicError
 from jedic.ir import Graph
 from jedic.ir.evaluate import open_session
 from jedic.ir.nodes import is_op, layer_of
-from jedic.ir.samples import noise_for, sample_inputs
+from jedic.ir.seeded_inputs import noise_for, sample_inputs
 from jedic.models.input_shapes import BATCH_AXES
 
 _ROUNDING, _SHARE_OF_CHANGE = 1e-6, 0.1

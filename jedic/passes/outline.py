@@ -13,12 +13,12 @@ import onnx_graphsurgeon as gs
 from msgspec.structs import replace
 
 from jedic.apps import Application, Image
+from jedic.apps.tasks.class_names import exported_names
 from jedic.apps.tasks.configuration import Configuration
-from jedic.apps.tasks.embedding import Embedding
+from jedic.apps.tasks.embedded import Embedding
 from jedic.apps.tasks.evidence import Signature
-from jedic.apps.tasks.names import exported_names
-from jedic.apps.tasks.registry import UNASKED, Request, choose_task, open_application
-from jedic.apps.tasks.sources import UNTOLD, Preprocess
+from jedic.apps.tasks.registry import UNASKED, TaskRequest, choose_task, open_application
+from jedic.apps.tasks.settling import UNTOLD, Preprocess
 from jedic.apps.tasks.storing import embedding_in, task_of, with_task
 from jedic.apps.tasks.task import Task, unknown_preprocessing
 from jedic.arrays import Array
@@ -28,7 +28,7 @@ from jedic.ir import Graph
 from jedic.ir.evaluate import open_session
 from jedic.ir.graph import CONFIGURATION
 from jedic.ir.nodes import is_static
-from jedic.ir.samples import sample_inputs
+from jedic.ir.seeded_inputs import sample_inputs
 from jedic.models.input_shapes import BATCH_AXES
 from jedic.options import Recipe
 from jedic.passes.batch_axes import with_batch_axes
@@ -47,11 +47,11 @@ class Outline(NamedTuple):
         return task_of(self.manifest)
 
 
-def request_in(recipe: Recipe) -> Request:
-    return Request(recipe.app, recipe.preprocess, recipe.app_options, recipe.names)
+def request_in(recipe: Recipe) -> TaskRequest:
+    return TaskRequest(recipe.app, recipe.preprocess, recipe.app_options, recipe.names)
 
 
-def outline(graph: Graph, batch: int | None = None, request: Request = UNASKED) -> Outline:
+def outline(graph: Graph, batch: int | None = None, request: TaskRequest = UNASKED) -> Outline:
     _put_the_picture_first(graph)
     (inputs, outputs), batch = edges_of(graph), batch_size(graph, batch)
     outputs = with_batch_axes(graph, inputs, outputs, batch)
@@ -76,7 +76,7 @@ def outline(graph: Graph, batch: int | None = None, request: Request = UNASKED) 
             Signature(inputs, outputs, read_evidence(graph), found, probe), names, request
         )
     manifest.metadata = with_task(manifest.metadata, task)
-    app = open_application(manifest, Request(request.app), scoring=True)
+    app = open_application(manifest, TaskRequest(request.app), scoring=True)
     return Outline(manifest, app)
 
 
@@ -164,7 +164,7 @@ def prepared(graph: Graph, picture: Any, preprocess: Preprocess) -> dict[str, Ar
     is_file = isinstance(picture, (str, os.PathLike))
     picture = picture if is_file or isinstance(picture, Image) else Image.of(picture)
     (graph := graph.copy()).refresh()
-    manifest, app = outline(graph, None, Request(preprocess=preprocess))
+    manifest, app = outline(graph, None, TaskRequest(preprocess=preprocess))
     require_pictures(app, "the input")
     inputs = {t.name: np.zeros(t.static_shape or (), t.dtype) for t in manifest.inputs}
     app.preprocess(app.read(Path(picture)) if is_file else picture, rows(manifest, inputs, 0, 1))

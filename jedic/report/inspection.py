@@ -21,7 +21,7 @@ from jedic.ir.layers import can_cross, crossings
 from jedic.ir.nodes import STAGE, elements, layer_of, producer, reads
 from jedic.mapping import Assignment, Precision
 from jedic.models import Model
-from jedic.models.bundles import join_stages
+from jedic.models.joined_stages import join_stages
 from jedic.options import AUTO, Options, stage_values
 from jedic.passes.dla.fitting import Verdict, layer_verdicts
 from jedic.passes.int8.dequantizing import simplified_copy

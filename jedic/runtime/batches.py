@@ -18,7 +18,7 @@ from jedic.runtime.driver import Slot
 if TYPE_CHECKING:
     from jedic.runtime.cuda.regions import RegionTable
 
-Frame = Union[Mapping[str, Any], Array]  # a bare array stands for a model's only input
+Inputs = Union[Mapping[str, Any], Array]  # a bare array stands for a model's only input
 
 
 class Row(Dict[str, Array]):
@@ -33,7 +33,7 @@ class Row(Dict[str, Array]):
     peek: Callable[[str], Array] | None = None  # among outputs: fetches any tensor of the batch
 
 
-def write_frame(frame: Frame, slot: Slot, manifest: Manifest) -> int:
+def write_frame(frame: Inputs, slot: Slot, manifest: Manifest) -> int:
     """Check a frame and copy it in. Return how many rows of the batch it fills."""
     inputs = slot.inputs()
     if not isinstance(frame, (dict, Mapping)):
@@ -56,7 +56,7 @@ def write_frame(frame: Frame, slot: Slot, manifest: Manifest) -> int:
     return counts.pop() if counts else manifest.batch
 
 
-def snapshot(frame: Frame) -> Frame:
+def snapshot(frame: Inputs) -> Inputs:
     """Return a frame that the caller can no longer change, unless it is in GPU memory."""
     if isinstance(frame, Mapping):
         return {name: snapshot(value) for name, value in frame.items()}

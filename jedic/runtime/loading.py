@@ -16,20 +16,20 @@ from jedic.bundle.reader import Bundle
 from jedic.errors import InputError, JedicError, Unavailable
 from jedic.files import StrPath
 from jedic.mapping import kind_of
-from jedic.runtime import loadables
+from jedic.runtime import dla_ledger
 from jedic.runtime.driver import Driver
 from jedic.runtime.host.crosscheck import cross_check
-from jedic.runtime.host.driver import HostDriver
+from jedic.runtime.host.host_driver import HostDriver
 from jedic.runtime.host.libraries import has_openvino
-from jedic.runtime.plugins import backend_plugins, onnxruntime_plugins
-from jedic.runtime.programs import CpuLoader, HostProgram, Loader, Program, StreamProgram
-from jedic.runtime.registry import (
+from jedic.runtime.loaders import (
     CPU_BACKENDS,
     backend_name,
     cpu_backend,
     find_loader,
     known_backend,
 )
+from jedic.runtime.plugins import backend_plugins, onnxruntime_plugins
+from jedic.runtime.programs import CpuLoader, HostProgram, Loader, Program, StreamProgram
 
 _log = logging.getLogger(__name__)
 
@@ -83,7 +83,7 @@ class Loaded:
         stages = self._bundle.manifest.stages
         asked: list[Sequence[str]] = [stage.stream_devices() for stage in stages]
         fewest: list[Sequence[str]] = [stage.devices for stage in stages]
-        ledger = loadables.PREDICTED if self.is_reference else loadables.ON_DEVICES
+        ledger = dla_ledger.PREDICTED if self.is_reference else dla_ledger.ON_DEVICES
         # NVIDIA does not say whether each context loads its engine's loadables again: assume so.
         for devices in [fewest] if self.is_reference else [asked, fewest]:
             wanted = _count_loadables(stages, devices)
@@ -169,7 +169,7 @@ class Loaded:
                     "Leave out device_outputs.",
                 )
             return HostDriver(manifest, stages)
-        from jedic.runtime.cuda.driver import CudaDriver
+        from jedic.runtime.cuda.cuda_driver import CudaDriver
 
         return CudaDriver(manifest, stages, self._unload, timed, device_outputs)
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from jedic.board.jetson import find_board
 from jedic.errors import Unavailable
 from jedic.runtime.cuda.api import open_cuda
-from jedic.runtime.registry import installed_backends
+from jedic.runtime.loaders import installed_backends
 from jedic.runtime.tensorrt.library import RTX, TENSORRT, Library, open_library
 from jedic.targets import TARGETS, Target
 

@@ -17,7 +17,7 @@ from jedic.errors import InputError
 from jedic.files import StrPath
 from jedic.limits import whole_number
 from jedic.mapping import default_buffers
-from jedic.runtime.batches import Frame, Row, pad_batch, rows, snapshot, write_frame
+from jedic.runtime.batches import Inputs, Row, pad_batch, rows, snapshot, write_frame
 from jedic.runtime.driver import Slot
 from jedic.runtime.front_end import FrontEnd
 from jedic.runtime.intake import Intake, check_max_wait, check_workers
@@ -86,26 +86,26 @@ class Pipeline:
         self._close_when_dropped.detach()
         self.front_end.close()
 
-    def run(self, inputs: Frame) -> dict[str, Array]:
+    def run(self, inputs: Inputs) -> dict[str, Array]:
         """Run one batch, or part of one. The caller owns the arrays that come back."""
         outputs: dict[str, Array] = self._arrays.call(inputs)
         return outputs
 
-    def submit(self, inputs: Frame) -> Future[dict[str, Array]]:
+    def submit(self, inputs: Inputs) -> Future[dict[str, Array]]:
         """Queue a `run`, waiting only if the queue is full. NumPy arrays are copied first.
 
         A partial batch does not wait for others.
         """
         return self._arrays.submit(snapshot(inputs))
 
-    def map(self, frames: Iterable[Frame]) -> Iterator[dict[str, Array]]:
+    def map(self, frames: Iterable[Inputs]) -> Iterator[dict[str, Array]]:
         """Yield what `run` would for each frame, in order, with all stages working at once.
 
         `frames` is read on another thread, at most a few ahead of the results.
         """
         copied: SimpleQueue[bool] = SimpleQueue()
 
-        def one_by_one() -> Iterator[Frame]:  # so that the source may reuse its arrays
+        def one_by_one() -> Iterator[Inputs]:  # so that the source may reuse its arrays
             for frame in frames:
                 yield frame
                 if not copied.get():
@@ -147,7 +147,7 @@ class _Arrays:
     ) -> None:
         self._manifest, self._copied, self._slot = manifest, copied, slot
 
-    def add(self, item: Frame) -> None:
+    def add(self, item: Inputs) -> None:
         try:
             self._count = write_frame(item, self._slot, self._manifest)
         finally:

@@ -9,7 +9,7 @@ from typing import Callable, Mapping, MutableMapping, NamedTuple, Sequence, Unio
 from jedic.arrays import Array
 from jedic.bundle.manifest import Manifest, Stage
 from jedic.bundle.plans import Layout
-from jedic.runtime.cuda.arrays import DeviceArray
+from jedic.runtime.cuda.memory import DeviceArray
 
 Enqueue = Callable[[Mapping[str, DeviceArray]], None]
 

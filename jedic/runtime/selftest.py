@@ -41,7 +41,7 @@ class StageCheck:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class SelfTestResult:
     files: int  # whose hashes match
     checks: Sequence[StageCheck] = ()  # none if the bundle has no self-test
     is_reference: bool = False
@@ -60,16 +60,16 @@ class Verdict:
 
 def verify(
     path: StrPath, *, plugins: Sequence[StrPath] = (), backend: str | None = None
-) -> Verdict:
+) -> SelfTestResult:
     """Check the hashes, then run the self-test through every stream of every stage."""
     with open_whole(path) as bundle:
         manifest, expected = bundle.manifest, bundle.self_test()
         if expected is None:
-            return Verdict(len(manifest.files))
+            return SelfTestResult(len(manifest.files))
         loaded = Loaded(bundle, plugins=plugins, backend=backend)
     with closing(loaded) as driver:
         checks, skipped = _run(manifest, driver, expected, loaded.is_reference)
-    return Verdict(len(manifest.files), checks, loaded.is_reference, skipped)
+    return SelfTestResult(len(manifest.files), checks, loaded.is_reference, skipped)
 
 
 def is_selection(tensor: TensorSpec, picked: Collection[str]) -> bool:

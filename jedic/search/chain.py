@@ -24,7 +24,7 @@ from jedic.passes.dla.rewrites import rewrite_for_dla
 from jedic.passes.dla.rules import refusal
 from jedic.passes.partition.stages import StageGraph
 from jedic.search.costs import CostModel, Edges, StageCost
-from jedic.search.work import Operation, Work, count_work, float_layers, steps_of
+from jedic.search.workload import Operation, Work, count_work, float_layers, steps_of
 from jedic.targets import Dla
 
 _MOST_CUTS = 320  # the tables grow with its square

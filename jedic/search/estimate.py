@@ -17,7 +17,7 @@ from jedic.mapping import Assignment, Precision, kind_of
 from jedic.passes.dla.loadables import loadables
 from jedic.passes.partition.stages import StageGraph
 from jedic.search.costs import DEVICES, CostModel, Edges, InFlight, Throughput
-from jedic.search.work import count_work, float_layers, steps_of
+from jedic.search.workload import count_work, float_layers, steps_of
 from jedic.wording import layer_ranges, number_ranges
 
 _MUCH_TIME = 0.25

@@ -11,8 +11,8 @@ from jedic.bundle.report import Accuracy, Candidate
 from jedic.errors import InputError
 from jedic.mapping import Mapping, kind_of
 from jedic.passes.partition.stages import StageGraph
+from jedic.search.branch_and_bound import Found, Search
 from jedic.search.costs import CostModel, InFlight
-from jedic.search.cuts import Found, Search
 from jedic.search.estimate import Workload
 from jedic.search.losses import LOSSLESS, LossModel
 from jedic.search.space import DeviceOrder, SearchSpace, has_dla, has_int8

@@ -13,7 +13,7 @@ from jedic.mapping import Assignment
 from jedic.passes.int8.fp16_fallback import Prices
 from jedic.passes.partition.placement import kind_of_stage
 from jedic.search.costs import CostModel, Edges
-from jedic.search.work import count_work, steps_of
+from jedic.search.workload import count_work, steps_of
 from jedic.targets import Dla
 
 

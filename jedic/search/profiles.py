@@ -22,7 +22,7 @@ from jedic.text import require_file
 
 FORMAT = 1
 
-Kind = Literal["gpu", "dla", "cpu"]
+DeviceKind = Literal["gpu", "dla", "cpu"]
 Amount = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 Positive = Annotated[float, msgspec.Meta(ge=1e-9, le=1e9)]
 Share = Annotated[float, msgspec.Meta(ge=0, lt=1)]
@@ -74,7 +74,7 @@ class Trial(msgspec.Struct, kw_only=True):
 class StageTime(msgspec.Struct, kw_only=True):
     """How long one batch takes in a stage while nothing else runs."""
 
-    device: Kind
+    device: DeviceKind
     layers: Tuple[LayerNumber, LayerNumber]  # first and last
     ms: Positive
 
@@ -82,8 +82,12 @@ class StageTime(msgspec.Struct, kw_only=True):
 class Corrections(msgspec.Struct, kw_only=True):
     """What the measurements say in the cost model's terms."""
 
-    layer_ms: Dict[Kind, List[Amount]] = {}  # times, not factors: a later model needs no new run
-    hand_over: Dict[Kind, Tuple[Amount, Amount]] = {}  # factors for the launch and the reformat
+    layer_ms: Dict[
+        DeviceKind, List[Amount]
+    ] = {}  # times, not factors: a later model needs no new run
+    hand_over: Dict[
+        DeviceKind, Tuple[Amount, Amount]
+    ] = {}  # factors for the launch and the reformat
     contention: Optional[Share] = None
     overlap: Optional[Share] = None
 

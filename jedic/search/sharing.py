@@ -14,8 +14,8 @@ from msgspec.structs import replace
 
 from jedic.arrays import Array
 from jedic.mapping import Mapping
+from jedic.search.branch_and_bound import Partial, Search, copies, weightings
 from jedic.search.costs import DEVICES, CostModel, InFlight
-from jedic.search.cuts import Partial, Search, copies, weightings
 from jedic.search.space import DeviceOrder, SearchSpace
 
 _MOST_STAGES = 3  # of which every cut is offered

@@ -11,9 +11,9 @@ import numpy as np
 
 from jedic.arrays import Array
 from jedic.mapping import Assignment, Mapping, kind_of
+from jedic.search.branch_and_bound import Search
 from jedic.search.chain import Chain
 from jedic.search.costs import CostModel, Edges, InFlight
-from jedic.search.cuts import Search
 from jedic.search.profiles import Corrections, Setting, StageTime, Study, Trial
 from jedic.targets import Target
 

@@ -35,7 +35,7 @@ _CPU_REFORMATS = ("ReorderInput", "ReorderOutput")
 
 
 @dataclass(frozen=True)
-class Kernel:
+class TimedKernel:
     stage: int
     device: str  # on which it was timed
     name: str
@@ -46,9 +46,9 @@ class Kernel:
 
 def time_kernels(
     path: StrPath, seconds: float, plugins: Sequence[StrPath] = (), backend: str | None = None
-) -> list[Kernel]:
+) -> list[TimedKernel]:
     """Run each stage alone for its share of `seconds`. A back end of the user's gives none."""
-    kernels: list[Kernel] = []
+    kernels: list[TimedKernel] = []
     with open_whole(path) as bundle:
         manifest, stored = bundle.manifest, bundle.self_test() or {}
         seconds /= len(manifest.stages)
@@ -76,7 +76,7 @@ def _on_devices(
     seconds: float,
     plugins: Sequence[StrPath],
     backend: str | None,
-) -> list[Kernel]:
+) -> list[TimedKernel]:
     """Add to `tensors` what the stages write. A duplicated stage goes by its last device."""
     plain = copy.deepcopy(bundle)
     for stage in plain.manifest.stages:  # a profiler sees nothing of a CUDA graph's replay
@@ -99,7 +99,7 @@ def _on_devices(
 
 def _of_an_engine(
     engine: Engine, graph: Graph, stream: Stream, slot: Slot, seconds: float
-) -> list[Kernel]:
+) -> list[TimedKernel]:
     spans = [run_stage(stream, slot, TIMEOUT).times() for _ in range(_RUNS[0])]
     runs: list[list[tuple[str, float]]] = []
     engine.profile(lambda name, ms: runs[-1].append((name, ms)))
@@ -108,7 +108,7 @@ def _of_an_engine(
         run_stage(stream, slot, TIMEOUT)
     described = {layer.name: layer for layer in engine_layers(engine.description())}
     layers, loadables = {node.name: layer_of(node) for node in graph.nodes}, []
-    kernels: list[Kernel] = []
+    kernels: list[TimedKernel] = []
     for name, ms in _medians(runs):
         if (own := described.get(name, EngineLayer(name, ""))).does_nothing:
             continue
@@ -117,14 +117,16 @@ def _of_an_engine(
             loadables.append(len(kernels))
         device = stream.device if len(kernels) in loadables else "gpu"
         kernels.append(
-            Kernel(stream.stage, device, name, ms, own.numbers(layers), own.is_reformat(layers))
+            TimedKernel(
+                stream.stage, device, name, ms, own.numbers(layers), own.is_reformat(layers)
+            )
         )
     return _with_waits_moved(kernels, loadables, 1e3 * median(end - start for start, end in spans))
 
 
 def _with_waits_moved(
-    kernels: list[Kernel], loadables: Sequence[int], whole: float
-) -> list[Kernel]:
+    kernels: list[TimedKernel], loadables: Sequence[int], whole: float
+) -> list[TimedKernel]:
     """The profiler times only the launch of a DLA loadable, and bills the wait to the next kernel.
 
     Where none follows, the wait is what the kernels leave of the `whole` stage's time.
@@ -155,7 +157,7 @@ def _on_the_cpu(
     tensors: dict[str, Array],
     seconds: float,
     plugins: Sequence[StrPath],
-) -> list[Kernel]:
+) -> list[TimedKernel]:
     stage: Stage = bundle.manifest.stages[index]
     path, libraries = bundle.file(stage.cpu_graph), onnxruntime_plugins(plugins)
     with tempfile.TemporaryDirectory(prefix="jedic-") as folder:
@@ -169,7 +171,7 @@ def _on_the_cpu(
     operators = {name: operator for name, operator, _ in events}
     layers = _layers_by_name(load(path))
     return [
-        Kernel(index, "cpu", name, ms, [] if is_copy else _named_in(name, layers), is_copy)
+        TimedKernel(index, "cpu", name, ms, [] if is_copy else _named_in(name, layers), is_copy)
         for name, ms in _medians(runs if each else ())
         for is_copy in [operators[name] in _CPU_REFORMATS]
     ]

@@ -11,8 +11,8 @@ from jedic.bundle.reader import Bundle
 from jedic.errors import listed
 from jedic.report.inspection import inspect_bundle
 from jedic.report.page import page
-from jedic.report.text import Hint, Table, Text
-from jedic.tuning.kernels import Kernel
+from jedic.report.tables import Hint, Table, Text
+from jedic.tuning.kernels import TimedKernel
 from jedic.wording import about, counted, layer_ranges, number_ranges, shortened
 
 _ROWS = 8
@@ -23,11 +23,11 @@ _MUCH = 0.05  # of the time
 class LayerTimes:
     """The layers of one kernel share its time in the ratio of their estimates."""
 
-    def __init__(self, bundle: Bundle, kernels: Sequence[Kernel]) -> None:
+    def __init__(self, bundle: Bundle, kernels: Sequence[TimedKernel]) -> None:
         self._bundle, self.kernels = bundle, kernels
         self._estimates = {x.index: x.estimated_ms for x in bundle.manifest.report.layers}
         self._measured: dict[int, float] = defaultdict(float)
-        self._kernels: dict[int, list[Kernel]] = defaultdict(list)
+        self._kernels: dict[int, list[TimedKernel]] = defaultdict(list)
         for kernel in kernels:
             weights = [self._estimates.get(layer, 0) + 1e-12 for layer in kernel.layers]
             for layer, weight in zip(kernel.layers, weights):
@@ -49,7 +49,7 @@ class LayerTimes:
 
     def text(self, *, every: bool = False) -> Text:
         yield from self._summary()
-        groups: dict[object, list[Kernel]] = defaultdict(list)
+        groups: dict[object, list[TimedKernel]] = defaultdict(list)
         for place, kernel in enumerate(self.kernels):
             groups[place if every or not kernel.layers else (kernel.stage, *kernel.layers)].append(
                 kernel
@@ -61,7 +61,7 @@ class LayerTimes:
         if len(shown) < len(self.kernels):
             yield Hint("Those are the slowest. --all lists every kernel; --html FILE draws them.")
 
-    def _row(self, group: Sequence[Kernel], *, every: bool) -> list[object]:
+    def _row(self, group: Sequence[TimedKernel], *, every: bool) -> list[object]:
         """An estimate stands only beside all of its layers' kernels."""
         first, more = max(group, key=lambda kernel: kernel.ms), len(group) - 1
         is_whole = first.layers and all(len(self._kernels[x]) == len(group) for x in first.layers)
@@ -103,6 +103,6 @@ class LayerTimes:
                 yield "  A plan from an older jedic tells more after: jedic build --force BUNDLE"
 
 
-def _in_words(kernel: Kernel) -> str:
+def _in_words(kernel: TimedKernel) -> str:
     shared = f", shared by {layer_ranges(kernel.layers)}" * (len(kernel.layers) > 1)
     return f"{kernel.ms:.3f} ms on {kernel.device}{shared}: {shortened(kernel.name, 200)}"

@@ -20,7 +20,7 @@ from jedic.board.tegrastats import recording
 from jedic.bundle.draft import Draft
 from jedic.bundle.manifest import Manifest
 from jedic.bundle.reader import Bundle
-from jedic.compiler.driver import compile_with
+from jedic.compiler.compiling import compile_with
 from jedic.compiler.opening import logging_only_errors
 from jedic.errors import InputError
 from jedic.files import StrPath, link_or_copy

@@ -19,7 +19,7 @@ import numpy as np
 from jedic import migrations
 from jedic.apps import Source
 from jedic.apps.io.listing import list_files
-from jedic.apps.tasks.sources import is_file
+from jedic.apps.tasks.settling import is_file
 from jedic.apps.workers import worker_counts
 from jedic.board.cpu import available_cores
 from jedic.board.jetson import power_mode
@@ -27,8 +27,8 @@ from jedic.bundle.draft import Draft
 from jedic.bundle.reader import Bundle
 from jedic.bundle.report import Candidate
 from jedic.compiler.compilation import Compilation, Extent
+from jedic.compiler.compiling import refuse_losing
 from jedic.compiler.decisions import decide, planner_for
-from jedic.compiler.driver import refuse_losing
 from jedic.compiler.opening import choose_batch, open_compilation, reusable
 from jedic.compiler.recipe_files import read_options
 from jedic.errors import InputError, choose

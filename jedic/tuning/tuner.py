@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from jedic import limits
 from jedic.errors import JedicError
 from jedic.mapping import Mapping, default_buffers, kind_of
+from jedic.search.branch_and_bound import Found, Search
 from jedic.search.costs import CostModel, InFlight
-from jedic.search.cuts import Found, Search
 from jedic.search.profiles import Build, Setting, StageTime, Study, Trial
 from jedic.search.space import DeviceOrder, SearchSpace
 from jedic.targets import Target

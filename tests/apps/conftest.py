@@ -1,7 +1,7 @@
 import pytest
 
 import jedic
-from jedic.apps.evaluation.shapes import write_dataset
+from jedic.apps.evaluation.demo_dataset import write_dataset
 
 
 @pytest.fixture(scope="session")

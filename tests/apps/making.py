@@ -7,9 +7,9 @@ import numpy as np
 from jedic.apps import Image
 from jedic.apps.evaluation.agreement import as_truth
 from jedic.apps.evaluation.scorecard import Scorecard
+from jedic.apps.tasks.class_names import exported_names
 from jedic.apps.tasks.evidence import Evidence, Signature
-from jedic.apps.tasks.names import exported_names
-from jedic.apps.tasks.registry import Request, choose_task, open_application
+from jedic.apps.tasks.registry import TaskRequest, choose_task, open_application
 from jedic.apps.tasks.storing import with_task
 from jedic.bundle.manifest import Manifest, TensorSpec
 
@@ -28,7 +28,9 @@ def task_for(outputs, image=(1, 3, 64, 64), metadata=(), properties=(), **reques
     model = Signature(
         inputs, specs(outputs), Evidence.of_metadata(dict(metadata), dict(properties))
     )
-    return choose_task(model, exported_names(dict(properties).get("names", "")), Request(**request))
+    return choose_task(
+        model, exported_names(dict(properties).get("names", "")), TaskRequest(**request)
+    )
 
 
 def manifest_of(metadata, inputs, outputs):
@@ -40,7 +42,7 @@ def manifest_of(metadata, inputs, outputs):
 
 def opened(task, *, scoring=False, **request):
     manifest = manifest_of(with_task({}, task), task.model.inputs, task.model.all_outputs)
-    return open_application(manifest, Request(**request), scoring=scoring)
+    return open_application(manifest, TaskRequest(**request), scoring=scoring)
 
 
 def application(outputs, app=None, *, image=(1, 3, 64, 64), metadata=(), names=None, **options):

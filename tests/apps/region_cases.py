@@ -8,7 +8,7 @@ import numpy as np
 from jedic.apps import Image
 from jedic.apps.tasks.preprocessing import Preprocessing, Preprocessor
 from jedic.runtime.cuda.api import open_cuda
-from jedic.runtime.cuda.arrays import DeviceArray, Heap
+from jedic.runtime.cuda.memory import DeviceArray, Heap
 from jedic.runtime.cuda.regions import INTERPOLATIONS, RegionKernel
 from jedic.runtime.frames import COLOURS, FORMATS, YUV, ImageShape, Region
 
@@ -59,8 +59,8 @@ def check_against_opencv(cases):
     with closing(Heap(cuda)) as heap, closing(RegionKernel(heap, stream)) as kernel:
         for _ in range(cases):
             image, reference, host = random_case(rng, heap)
-            across, down = host.scaled_size(image.width, image.height)
-            if across * down > 64 * host.layout.width * host.layout.height:
+            new_width, new_height = host.scaled_size(image.width, image.height)
+            if new_width * new_height > 64 * host.layout.width * host.layout.height:
                 continue  # the host only approximates the centre of so long a strip
             shape = host.layout.of_batch(1)
             found = kernel.try_out(shape, host.dtype, lambda x: host.describe(image, x, 0))  # noqa: B023

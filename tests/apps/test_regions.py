@@ -20,7 +20,7 @@ from jedic.apps.inference import PictureJob
 from jedic.apps.tasks.preprocessing import Preprocessing, Preprocessor
 from jedic.passes.int8.dequantizing import dequantize, is_quantized
 from jedic.runtime.cuda.api import open_cuda
-from jedic.runtime.cuda.arrays import Heap
+from jedic.runtime.cuda.memory import Heap
 from jedic.runtime.cuda.nvrtc import compile_source
 from jedic.runtime.cuda.regions import SOURCE, RegionKernel
 from jedic.runtime.frames import ImageShape, Region
@@ -273,7 +273,7 @@ def test_a_video_reaches_the_gpu_as_yuv(
 
 def test_spare_outputs_leave_the_device_only_for_a_crowd(on_a_gpu, pictures, detector, monkeypatch):
     gpu, compiled = on_a_gpu
-    monkeypatch.setattr(import_module("jedic.apps.tasks.embedding"), "USUAL_CANDIDATES", 40)
+    monkeypatch.setattr(import_module("jedic.apps.tasks.embedded"), "USUAL_CANDIDATES", 40)
     bundle = compiled(embed=True, batch=2)
     downloads = frame_uploads(gpu, monkeypatch, bundle.manifest.stages[0].outputs[-1].nbytes)
     detected(bundle, pictures, options={"threshold": 0.9})

@@ -16,7 +16,7 @@ import pytest
 
 import jedic
 from jedic.apps import Source, Statistics, Writer, run_bundle
-from jedic.apps.evaluation.shapes import write_dataset
+from jedic.apps.evaluation.demo_dataset import write_dataset
 from jedic.apps.io import saving
 from tests.apps.clips import write_clip
 

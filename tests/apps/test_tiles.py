@@ -6,7 +6,7 @@ import pytest
 
 import jedic
 from jedic.apps import Detections
-from jedic.apps.evaluation.shapes import paint
+from jedic.apps.evaluation.demo_dataset import paint
 from jedic.apps.results import rle
 from jedic.apps.results.boxed_masks import BoxedMasks, Patch
 from jedic.apps.tiles import merge, tiles_of

@@ -58,7 +58,7 @@ def test_every_stage_is_profiled_on_its_own_device(machines, compiled, cli, vers
 def test_a_plan_without_details_says_how_to_get_them(machines, compiled, cli, monkeypatch):
     machines.jetson("11.4.1.5")
     with monkeypatch.context() as patch:
-        patch.setattr("jedic.backends.tensorrt.builder._set_resources", lambda *_: None)
+        patch.setattr("jedic.backends.tensorrt.engine_builder._set_resources", lambda *_: None)
         bundle = compiled("gpu")
     assert "jedic build --force" in cli("bench", bundle.path, *QUICK, "--layers").out
 

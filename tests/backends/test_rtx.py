@@ -7,7 +7,7 @@ import pytest
 from onnx import helper
 
 import jedic
-from jedic.backends.tensorrt.builder import TensorRTRtx
+from jedic.backends.tensorrt.engine_builder import TensorRTRtx
 from tests import graphs
 from tests.backends.models import convolutions, embedded, frames, with_determinant, worst_error
 

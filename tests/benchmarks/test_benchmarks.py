@@ -14,7 +14,7 @@ from benchmarks.release import CHECKOUT
 from benchmarks.reporting import judge
 from benchmarks.settings import Settings, data_file
 from benchmarks.workload import networks
-from jedic.apps.evaluation.shapes import write_dataset
+from jedic.apps.evaluation.demo_dataset import write_dataset
 from tests.doubles.machines import JETPACKS, machines  # noqa: F401
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from jedic import InputError, JedicError, Pipeline
 from jedic.board.jetson import find_board
-from jedic.runtime import loadables, registry
+from jedic.runtime import dla_ledger, loaders
 from jedic.runtime.machine import this_target
 from jedic.runtime.plugins import backend_plugins, onnxruntime_plugins
 from tests.runtime.chains import OnHost, answer, chain, frame, name_of
@@ -69,7 +69,7 @@ def test_off_the_board_a_bundle_runs_as_a_reference(machines, machine, tmp_path,
 
 
 def test_reference_runs_warn_of_the_limit_on_loadables(machines, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(loadables, "PREDICTED", loadables.Ledger())
+    monkeypatch.setattr(dla_ledger, "PREDICTED", dla_ledger.Ledger())
     bundle = chain(tmp_path / "a", "dla0", loadables=9)
     with Pipeline(bundle):
         assert "would refuse" not in caplog.text
@@ -104,20 +104,20 @@ def test_an_installed_back_end_is_found_and_chosen(machines, tmp_path, monkeypat
     machines.workstation(None)
     (info := tmp_path / "plug-1.0.dist-info").mkdir()
     (info / "METADATA").write_text("Name: plug\nVersion: 1.0\n")
-    (info / "entry_points.txt").write_text(f"[{registry.GROUP}]\nsums = {name_of(OnHost)}\n")
+    (info / "entry_points.txt").write_text(f"[{loaders.GROUP}]\nsums = {name_of(OnHost)}\n")
     monkeypatch.syspath_prepend(tmp_path)
 
     assert this_target().name == "gpu"
     with Pipeline(chain(tmp_path / "a", "gpu", target="gpu")) as pipeline:
         assert not pipeline.is_reference
     with pytest.raises(InputError, match="Did you mean sums"):
-        registry.find_loader("summs")
+        loaders.find_loader("summs")
 
 
 @pytest.mark.parametrize("name", ["no_such_module:X", "json:loads", "json:Nothing", ":"])
 def test_what_is_no_back_end_is_refused(name):
     with pytest.raises(InputError, match="back end"):
-        registry.find_loader(name)
+        loaders.find_loader(name)
 
 
 def test_plugin_libraries_go_to_the_engine_that_they_are_for(tmp_path):

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import jedic
-from jedic.apps.evaluation.shapes import write_dataset
+from jedic.apps.evaluation.demo_dataset import write_dataset
 from tests.doubles.machines import WITH_DLA
 from tests.graphs import chain, noise, run_bundle
 from tests.passes.int8.test_budget import CLASSIFY, classifier

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jedic
-from jedic.apps.evaluation.shapes import write_dataset
+from jedic.apps.evaluation.demo_dataset import write_dataset
 from tests.graphs import chain, noise, save
 
 

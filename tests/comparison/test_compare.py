@@ -7,8 +7,8 @@ import pytest
 
 import jedic
 from benchmarks.comparing import with_fault
-from jedic.apps.evaluation.shapes import write_dataset
-from jedic.comparison.layers import SAME, Noise
+from jedic.apps.evaluation.demo_dataset import write_dataset
+from jedic.comparison.layer_noise import SAME, Noise
 from jedic.passes.int8.dequantizing import dequantize, is_quantized
 from jedic.passes.int8.scheme import is_weighted
 from tests.apps.clips import write_clip

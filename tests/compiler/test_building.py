@@ -13,7 +13,7 @@ import pytest
 
 from jedic import Bundle, InputError, JedicError, Pipeline
 from jedic.backends import Built, HostProgram, NodesRefused
-from jedic.compiler.build.driver import build
+from jedic.compiler.build.building import build
 from jedic.runtime.host.sessions import Session
 from jedic.runtime.selftest import verify
 from tests.backends.models import convolutions, frames, worst_error
@@ -188,7 +188,7 @@ def test_reformats_are_reported_and_recorded(machines, compiled, caplog):
 
 def test_a_build_that_breaks_the_limit_on_loadables_is_refused(machines, portable, monkeypatch):
     machines.jetson().trt.off_the_dla = {"relu2"}
-    monkeypatch.setattr("jedic.runtime.loadables.LIMIT", 1)
+    monkeypatch.setattr("jedic.runtime.dla_ledger.LIMIT", 1)
     with pytest.raises(InputError, match="dla0 takes 1 loadables; this bundle needs 2"):
         build(portable)
 

@@ -5,10 +5,10 @@ import json
 import onnx
 import pytest
 
+from jedic.doctor.board_report import all_probes
 from jedic.doctor.probes import timings, trials, verdicts
-from jedic.doctor.probes.probe import Comparison
+from jedic.doctor.probes.probe import Answer
 from jedic.doctor.probes.rewrites import PATTERNS
-from jedic.doctor.report import all_probes
 from jedic.errors import JedicError
 from jedic.options import Options
 from jedic.passes import simplify
@@ -143,7 +143,7 @@ def test_the_limit_on_loadables_is_counted(machines):
     [("ms", 2.0, 2.9, 1.3), ("speedup", 1.8, 1.9, 1.0), ("error", 0.02, 0.0, 0.06)],
 )
 def test_a_figure_agrees_within_its_margin(key, predicted, close, far):
-    verdicts = [Comparison({key: predicted}, x).agrees for x in ({key: close}, {key: far}, {})]
+    verdicts = [Answer({key: predicted}, x).agrees for x in ({key: close}, {key: far}, {})]
     assert verdicts == [True, False, False]
 
 
@@ -157,7 +157,7 @@ def test_a_board_without_a_dla_is_asked_about_its_gpu(machines):
 @pytest.mark.parametrize("device", ["gpu", "dla"])
 def test_the_cost_fit_reads_a_timing_and_predicts_the_same(machines, monkeypatch, tmp_path, device):
     machines.jetson()
-    monkeypatch.setattr(timings, "NETWORKS", [timings.Network("shapes", "shapes", 64)])
+    monkeypatch.setattr(timings, "NETWORKS", [timings.TimedNetwork("shapes", "shapes", 64)])
     monkeypatch.setattr("tools.published.NETWORKS", {"shapes": "zoo:shapes"})
 
     row = ask(f"shapes-{device}-int8")

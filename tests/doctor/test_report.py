@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from jedic.doctor import findings, report
+from jedic.doctor import board_report, findings
 from jedic.doctor.probes import timings
 from jedic.doctor.probes.probe import Probe
-from jedic.doctor.worker import Worker
+from jedic.doctor.worker import ProbeProcess
 from jedic.errors import JedicError
 from jedic.runtime.host import libraries
 from tests.doubles.machines import on_a_jetson
@@ -39,11 +39,11 @@ def probe(id, agrees=True, **more):
 def doctor(machines, cli, monkeypatch):
     """Run the command with these probes. Return what it printed, and the report."""
     machines.jetson()
-    monkeypatch.setattr(report, "Worker", InThisProcess)
+    monkeypatch.setattr(board_report, "ProbeProcess", InThisProcess)
     monkeypatch.setattr(findings, "_onnxruntime", findings._compiler)  # it starts a process
 
     def run(*probes, status=0):
-        monkeypatch.setattr(report, "all_probes", lambda tensorrt: probes)
+        monkeypatch.setattr(board_report, "all_probes", lambda tensorrt: probes)
         outcome = cli("doctor", "--report", "board.json", status=status)
         return outcome.text, json.loads(Path("board.json").read_text())
 
@@ -71,7 +71,7 @@ def test_a_run_that_time_or_the_user_ends_is_carried_on(doctor, monkeypatch):
     _, found = doctor(probe("a", run=1), stop, probe("c"), status=130)
     assert found["not_run"] == ["b", "c"]
 
-    monkeypatch.setattr(report, "SECONDS", 0)
+    monkeypatch.setattr(board_report, "SECONDS", 0)
     text, found = doctor(*(probe(id, run=2) for id in "abc"))
     assert "1 to go" in text
 
@@ -80,13 +80,13 @@ def test_a_run_that_time_or_the_user_ends_is_carried_on(doctor, monkeypatch):
 
 
 def test_a_probe_that_the_deadline_cuts_short_has_not_failed(doctor):
-    slow = Probe("timings", "slow", partial(fail, TimeoutError()), 2 * report.SECONDS)
+    slow = Probe("timings", "slow", partial(fail, TimeoutError()), 2 * board_report.SECONDS)
     _, found = doctor(probe("a"), slow, probe("b"))
     assert (found["failures"], found["not_run"]) == ([], ["slow", "b"])
 
 
 def test_results_of_another_power_mode_are_not_mixed_in(doctor, machines, monkeypatch):
-    monkeypatch.setattr(report, "SECONDS", 0)
+    monkeypatch.setattr(board_report, "SECONDS", 0)
     doctor(probe("a"), probe("b"))
     machines.write("var/lib/nvpmodel/status", "pmode:0002")
     assert ids(doctor(probe("a"), probe("b"))[1]["questions"]) == ["a"]
@@ -100,7 +100,7 @@ def test_no_path_gets_into_the_report(doctor, monkeypatch):
 
 
 def test_what_cannot_end_well_is_refused_at_once(doctor, machines, cli, monkeypatch):
-    monkeypatch.setattr(report, "all_probes", lambda tensorrt: [Probe("", "a", pytest.fail)])
+    monkeypatch.setattr(board_report, "all_probes", lambda tensorrt: [Probe("", "a", pytest.fail)])
     Path("file").touch()
     assert "no plain file" in cli("doctor", "--report", ".", status=2).err
     assert "cannot write" in cli("doctor", "--report", "file/board.json", status=2).err
@@ -116,7 +116,7 @@ def test_what_cannot_end_well_is_refused_at_once(doctor, machines, cli, monkeypa
 
 
 def test_a_worker_serves_until_it_crashes_or_hangs():
-    worker = Worker()
+    worker = ProbeProcess()
     first = worker.run(os.getpid, 60)
     assert worker.run(os.getpid, 60) == first != os.getpid()
     with pytest.raises(JedicError, match="crashed, with status 134"):
@@ -130,10 +130,10 @@ def test_a_worker_serves_until_it_crashes_or_hangs():
 def test_the_whole_command_on_the_doubles(machines, cli, monkeypatch, tmp_path):
     machines.jetson()
     monkeypatch.setattr(timings, "NETWORKS", [timings.NETWORKS[0]._replace(size=64)])
-    real = report.all_probes("10.3.0")
+    real = board_report.all_probes("10.3.0")
     probes = [x._replace(run=partial(on_a_jetson, machines.root, "10.3.0", x.run)) for x in real]
     broken = Probe("questions", "broken", partial(divmod, 1, 0))
-    monkeypatch.setattr(report, "all_probes", lambda tensorrt: [broken, *probes])
+    monkeypatch.setattr(board_report, "all_probes", lambda tensorrt: [broken, *probes])
 
     cli("doctor", "--report", "board.json")
 
@@ -141,7 +141,9 @@ def test_the_whole_command_on_the_doubles(machines, cli, monkeypatch, tmp_path):
     assert [x["reason"].split(":")[0] for x in found["failures"]] == [
         "unexpected ZeroDivisionError"
     ]
-    assert [id for section in report.SECTIONS for id in ids(found[section])] == [x.id for x in real]
+    assert [id for section in board_report.SECTIONS for id in ids(found[section])] == [
+        x.id for x in real
+    ]
     assert str(tmp_path.parent) not in text
     (tmp_path / "timings.json").write_text(json.dumps(found["timings"]))
     assert len(read_cases(tmp_path / "timings.json")) == 4

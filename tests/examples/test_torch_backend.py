@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import jedic
-from jedic.apps.evaluation.shapes import paint
+from jedic.apps.evaluation.demo_dataset import paint
 from jedic.arrays import relative_error
 from jedic.models.zoo.catalog import MODELS, RELU
 from tests.doubles.machines import machines  # noqa: F401

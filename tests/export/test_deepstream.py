@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jedic
-from jedic.apps.evaluation.shapes import write_dataset
+from jedic.apps.evaluation.demo_dataset import write_dataset
 from jedic.apps.tasks.preprocessing import IMAGENET
 from jedic.export.deepstream import export_deepstream
 from tests.apps.forms import FORMS

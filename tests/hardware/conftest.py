@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.settings import data_file
-from jedic.apps.evaluation.shapes import write_dataset
+from jedic.apps.evaluation.demo_dataset import write_dataset
 
 pytest.register_assert_rewrite("tests.hardware.plans", "tests.hardware.trained")
 

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import jedic
-from jedic.apps.evaluation.shapes import write_dataset
+from jedic.apps.evaluation.demo_dataset import write_dataset
 from tests.graphs import assert_same, chain, feed, load, noise, ops, parse, run_bundle, run_onnx
 from tests.passes.int8.test_budget import CLASSIFY, classifier, pictures
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import jedic.models.zoo
-from jedic.apps.evaluation.shapes import write_dataset
+from jedic.apps.evaluation.demo_dataset import write_dataset
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jedic
-from jedic.apps.evaluation.shapes import paint
+from jedic.apps.evaluation.demo_dataset import paint
 from tests.backends.models import frames
 from tests.graphs import assert_same, run_onnx
 from tests.judges import arm

@@ -8,7 +8,7 @@ import pytest
 
 import jedic
 from jedic.apps import Writer, run_bundle
-from jedic.apps.evaluation.shapes import paint
+from jedic.apps.evaluation.demo_dataset import paint
 
 pytestmark = pytest.mark.ultralytics
 

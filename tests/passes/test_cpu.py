@@ -1,12 +1,14 @@
 import numpy as np
 import pytest
 
-from jedic.ir.activations import mish
+from jedic.ir.activation_curves import mish
 from jedic.ir.nodes import layer_of
-from jedic.passes.cpu import optimize_for_cpu
-from jedic.passes.cpu.joins import pool_before_joining
-from jedic.passes.cpu.mish import spell_mish_with_exp
-from jedic.passes.cpu.winograd import apply_winograd
+from jedic.passes.cpu import (
+    apply_winograd,
+    optimize_for_cpu,
+    pool_before_joining,
+    spell_mish_with_exp,
+)
 from tests.graphs import assert_same, feed, graph, kernel, load, noise, ops, random_model
 
 

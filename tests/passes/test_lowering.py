@@ -6,7 +6,7 @@ from onnx.reference import ReferenceEvaluator
 import jedic
 from jedic.arrays import relative_error
 from jedic.ir.nodes import PRECISION
-from jedic.ir.samples import sample_inputs
+from jedic.ir.seeded_inputs import sample_inputs
 from jedic.passes import simplify
 from jedic.passes.int8.scheme import RANGES
 from jedic.passes.lowering import lower

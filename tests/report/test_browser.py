@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 import jedic
-from jedic.apps.evaluation.shapes import write_dataset
+from jedic.apps.evaluation.demo_dataset import write_dataset
 from jedic.passes.int8.dequantizing import dequantize
 from tests.report.pages import HOSTILE, hostile_model
 

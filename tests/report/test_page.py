@@ -3,7 +3,7 @@
 import pytest
 
 import jedic
-from jedic.report.folding import Fold, find_folds
+from jedic.report.page.blocks import Fold, find_folds
 from tests.report.pages import HOSTILE, Page, data_of, hostile_model
 
 

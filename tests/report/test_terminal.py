@@ -10,8 +10,8 @@ import pytest
 import jedic
 from jedic.bundle.report import Candidate, Report
 from jedic.cli.output import showing_log
-from jedic.report.bundles import stages_text
-from jedic.report.text import Table
+from jedic.report.bundle_summary import stages_text
+from jedic.report.tables import Table
 from jedic.wording import about
 from tests.graphs import chain, save
 from tests.search.graphs import convolutions

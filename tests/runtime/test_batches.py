@@ -8,7 +8,7 @@ from jedic import InputError
 from jedic.bundle.manifest import Manifest, Stage, TensorSpec
 from jedic.passes.outline import outline
 from jedic.runtime.batches import rows, write_frame
-from jedic.runtime.host.driver import HostSlot
+from jedic.runtime.host.host_driver import HostSlot
 from jedic.runtime.host.sessions import Session
 from tests.graphs import kernel, load, noise, parse, save
 

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import jedic
-from jedic.apps.evaluation.shapes import write_dataset
+from jedic.apps.evaluation.demo_dataset import write_dataset
 from jedic.arrays import relative_error
 from jedic.board.cpu import int8_sums_saturate, is_x86
 from jedic.runtime.host.libraries import has_openvino

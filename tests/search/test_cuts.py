@@ -15,11 +15,11 @@ from jedic.passes.dla.rules import refusal
 from jedic.passes.partition.cuts import tag_stages
 from jedic.passes.partition.stages import StageGraph, split_stages
 from jedic.search import chain as chains
+from jedic.search.branch_and_bound import Found, Search
 from jedic.search.costs import CostModel, InFlight
-from jedic.search.cuts import Found, Search
 from jedic.search.estimate import Workload
 from jedic.search.losses import LossModel
-from jedic.search.work import float_layers
+from jedic.search.workload import float_layers
 from jedic.targets import TARGETS
 from tests.search.graphs import convolutions, random_network, space_of
 

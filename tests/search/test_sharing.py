@@ -9,10 +9,10 @@ import pytest
 
 import jedic
 from jedic.apps import Instance, run_instances
-from jedic.apps.evaluation.shapes import write_dataset
+from jedic.apps.evaluation.demo_dataset import write_dataset
 from jedic.options import Options
+from jedic.search.branch_and_bound import Search
 from jedic.search.costs import CostModel, InFlight
-from jedic.search.cuts import Search
 from jedic.search.sharing import offers, share, sharing_orders
 from jedic.targets import TARGETS
 from tests.search.graphs import convolutions, random_network, space_of

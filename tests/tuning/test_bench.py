@@ -8,7 +8,7 @@ import pytest
 
 import jedic
 from jedic.apps.benchmark import summarise
-from jedic.apps.evaluation.shapes import write_dataset
+from jedic.apps.evaluation.demo_dataset import write_dataset
 from jedic.runtime.timeline import Span
 from tests.runtime.chains import chain
 from tests.search.graphs import convolutions

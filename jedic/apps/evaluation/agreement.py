@@ -7,8 +7,8 @@ from typing import Any, Callable
 
 import numpy as np
 
-from jedic.apps.evaluation.objects import Objects
-from jedic.apps.evaluation.scorecard import Marks, Pixels, Share
+from jedic.apps.evaluation.objects import TrueObjects
+from jedic.apps.evaluation.scorecard import Marks, Mean, MeanIou
 from jedic.apps.results import DepthMap, Detections, Features, Mask, Ranking
 from jedic.apps.results.detections import CONFIDENT, SEEN
 from jedic.arrays import Array
@@ -37,9 +37,9 @@ def as_truth(result: Any) -> Truth | None:
     return None
 
 
-def _confident(found: Detections) -> Objects:
+def _confident(found: Detections) -> TrueObjects:
     sure = _solid(found[: min(np.count_nonzero(found.scores >= CONFIDENT), _MOST_TRUE)])
-    return Objects(
+    return TrueObjects(
         sure.boxes.astype(float),
         sure.classes,
         np.zeros(len(sure), bool),
@@ -57,27 +57,27 @@ def _solid(found: Detections) -> Detections:
     return found if is_solid.all() else found[is_solid]
 
 
-def _mark_detections(truth: Objects, found: Detections) -> Marks:
+def _mark_detections(truth: TrueObjects, found: Detections) -> Marks:
     return truth.mark(_solid(found[:_MOST_FOUND]), "agreement")
 
 
 def _mark_ranking(best: int, ranking: Ranking) -> Marks:
-    return {"top-1 agreement": Share(ranking.classes[0] == best)}
+    return {"top-1 agreement": Mean(ranking.classes[0] == best)}
 
 
 def _mark_mask(truth: Array, mask: Mask) -> Marks:
-    return {"mIoU": Pixels.of(truth, _thinned(mask.classes))}
+    return {"mIoU": MeanIou.of(truth, _thinned(mask.classes))}
 
 
 def _mark_depth(truth: Array, depth: DepthMap) -> Marks:
     error = np.abs(_thinned(depth.values) - truth).sum() / (np.abs(truth).sum() or 1)
-    return {"depth agreement": Share(max(1 - error, 0))}
+    return {"depth agreement": Mean(max(1 - error, 0))}
 
 
 def _mark_features(truth: Features, features: Features) -> Marks:
     """Go by the worst output, so that a small one cannot hide behind a large one."""
     pairs = ((array, features.arrays[name]) for name, array in truth.arrays.items())
-    return {"cosine": Share(min(_cosine(*pair) for pair in pairs))}
+    return {"cosine": Mean(min(_cosine(*pair) for pair in pairs))}
 
 
 def _cosine(first: Array, second: Array) -> float:

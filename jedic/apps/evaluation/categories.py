@@ -11,7 +11,7 @@ from typing import Collection, Iterable, Mapping, Sequence
 import numpy as np
 
 from jedic.apps.tasks.application import Application
-from jedic.apps.tasks.names import COCO_IDS, COCO_NAMES
+from jedic.apps.tasks.class_names import COCO_IDS, COCO_NAMES
 from jedic.arrays import Array
 from jedic.errors import InputError, listed
 

@@ -10,7 +10,7 @@ from typing import Any, List, Mapping, NamedTuple
 import msgspec
 
 from jedic.apps.io.listing import suffix
-from jedic.apps.tasks.names import YAML, read_lines, read_names, read_yaml
+from jedic.apps.tasks.class_names import YAML, read_lines, read_names, read_yaml
 from jedic.errors import InputError
 from jedic.text import read_text
 

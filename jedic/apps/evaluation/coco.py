@@ -13,8 +13,8 @@ import msgspec
 
 from jedic.apps.evaluation.categories import Pairing
 from jedic.apps.evaluation.label_export import Export
-from jedic.apps.evaluation.matching import Entry
-from jedic.apps.evaluation.regions import Region, RegionScorer
+from jedic.apps.evaluation.labelled_objects import LabelledObject, RegionScorer
+from jedic.apps.evaluation.matching import ImageLabels
 from jedic.apps.evaluation.scorecard import Marks
 from jedic.apps.images import upright_size
 from jedic.apps.io.frame import Frame
@@ -113,7 +113,7 @@ class CocoScorer(RegionScorer):
                 self._annotations[file, each.image_id].append(each)
         self._pairing = lru_cache(None)(self._pairing_for)
         self._survey(files)
-        self._matched: set[Entry] = set()
+        self._matched: set[ImageLabels] = set()
         ids = (image.id for dataset in self._datasets.values() for image in dataset.images)
         self._spare_ids = max((id_ for id_ in ids if isinstance(id_, int)), default=-1) + 1
 
@@ -152,7 +152,7 @@ class CocoScorer(RegionScorer):
             )
         return self._pair(file, given, given.keys() - used)
 
-    def _check(self, matched: dict[Path, Entry]) -> None:
+    def _check(self, matched: dict[Path, ImageLabels]) -> None:
         self._matched = set(matched.values())
         self._survey(sorted({entry.source for entry in self._matched}))
         self._require_masks()
@@ -193,7 +193,9 @@ def _refuse_loose_keypoints(path: Path, given: Sequence[_Annotation]) -> None:
         )
 
 
-def _region(path: Path, given: _Annotation, shape: tuple[int, ...], *, with_mask: bool) -> Region:
+def _region(
+    path: Path, given: _Annotation, shape: tuple[int, ...], *, with_mask: bool
+) -> LabelledObject:
     which = f"a mask of image {given.image_id} in {path}"
     kind: Any = Union[List[List[float]], _Runs]
     try:
@@ -212,7 +214,9 @@ def _region(path: Path, given: _Annotation, shape: tuple[int, ...], *, with_mask
     x, y, w, h = given.bbox
     box, area = (x, y, x + w, y + h), w * h if given.area is None else given.area
     points = given.keypoints or ()
-    return Region(given.category_id, box, given.turn or 0, mask, points, given.is_crowd, area)
+    return LabelledObject(
+        given.category_id, box, given.turn or 0, mask, points, given.is_crowd, area
+    )
 
 
 def _read(path: Path) -> _Dataset:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Iterable, Sequence
 
 from jedic.apps.io.listing import suffix
-from jedic.apps.tasks.names import YAML
+from jedic.apps.tasks.class_names import YAML
 from jedic.text import read_text
 
 IMAGE_FOLDERS = ("images", "JPEGImages")

@@ -16,7 +16,7 @@ from jedic.apps.evaluation.class_lists import (
 )
 from jedic.apps.evaluation.folders import LABEL_FOLDERS, absolute, enclosing, is_standard, split_of
 from jedic.apps.io.listing import suffix
-from jedic.apps.tasks.names import YAML
+from jedic.apps.tasks.class_names import YAML
 from jedic.errors import InputError
 from jedic.files import walk_files
 

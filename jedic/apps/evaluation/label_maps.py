@@ -13,8 +13,8 @@ from jedic.apps.evaluation.categories import BACKGROUND, Pairing, class_count, n
 from jedic.apps.evaluation.class_lists import ClassList
 from jedic.apps.evaluation.folders import IMAGE_FOLDERS, LABEL_FOLDERS, absolute, mirrors, role_of
 from jedic.apps.evaluation.label_export import Export
-from jedic.apps.evaluation.matching import Entry
-from jedic.apps.evaluation.scorecard import Marks, Pixels
+from jedic.apps.evaluation.matching import ImageLabels
+from jedic.apps.evaluation.scorecard import Marks, MeanIou
 from jedic.apps.evaluation.scorer import Scorer
 from jedic.apps.io.listing import suffix
 from jedic.apps.results import Mask
@@ -68,7 +68,7 @@ class LabelMapScorer(Scorer):
         photos = self._index.originals(_ENDING.sub("", file.stem), homes[::-1])
         return file.resolve() in self._maps or any(not file.samefile(x) for x in photos)
 
-    def _check(self, matched: dict[Path, Entry]) -> None:
+    def _check(self, matched: dict[Path, ImageLabels]) -> None:
         # The first of each folder shows most faults, and reading all would double the work.
         for path in {entry.source.parent: entry.source for entry in matched.values()}.values():
             self._truth(path)
@@ -78,7 +78,7 @@ class LabelMapScorer(Scorer):
             return None
         if (truth := self._truth(entry.source)).shape != result.classes.shape:
             raise InputError(f"the label map {entry.source} is not the size of {file.name}.", _FORM)
-        return {"mIoU": Pixels.of(truth[truth >= 0], result.classes[truth >= 0])}
+        return {"mIoU": MeanIou.of(truth[truth >= 0], result.classes[truth >= 0])}
 
     def _truth(self, path: Path) -> Array:
         """Return each pixel's class in the model, or -1 where it is not scored."""

@@ -11,13 +11,13 @@ from jedic.apps.evaluation.categories import Pairing, name_key
 from jedic.apps.evaluation.class_lists import read_rows
 from jedic.apps.evaluation.folders import absolute, is_standard, role_of, split_of
 from jedic.apps.evaluation.label_export import Export
-from jedic.apps.evaluation.matching import Entry, is_copy
-from jedic.apps.evaluation.scorecard import Marks, Share
+from jedic.apps.evaluation.matching import ImageLabels, is_copy
+from jedic.apps.evaluation.scorecard import Marks, Mean
 from jedic.apps.evaluation.scorer import Scorer
 from jedic.apps.io.listing import IMAGES, suffix
 from jedic.apps.results import Ranking
 from jedic.apps.tasks.application import Application
-from jedic.apps.tasks.names import read_lines, read_names
+from jedic.apps.tasks.class_names import read_lines, read_names
 from jedic.errors import InputError, listed
 
 _FILE_AND_CLASS = re.compile(r"""["']?(.+\.\w+)["']?[\s,;]+([0-9]{1,9})""")
@@ -33,7 +33,7 @@ _ONE_CLASS = "Top-1 accuracy needs one class for each image."
 class RankingScorer(Scorer):
     """Each entry's value is its image's class in the model, or -1 if that has none."""
 
-    def _check(self, matched: dict[Path, Entry]) -> None:
+    def _check(self, matched: dict[Path, ImageLabels]) -> None:
         if all(entry.value < 0 for entry in matched.values()):
             raise InputError(
                 f"the model has none of the classes that {self.path} gives these images.",
@@ -48,7 +48,7 @@ class RankingScorer(Scorer):
             return None
         kept = self._app.options["top"]
         counts = (1, 5) if kept >= min(5, self._app.classes) else (1,)
-        return {f"top-{n}": Share(truth in result.classes[:n].tolist()) for n in counts}
+        return {f"top-{n}": Mean(truth in result.classes[:n].tolist()) for n in counts}
 
     def _classes(self, path: Path, names: Sequence[str]) -> dict[str, int]:
         pairing = Pairing(path, self._app, dict(enumerate(names)))

@@ -28,7 +28,7 @@ _UPLOADED = re.compile(r"(?:[0-9a-f]{8}(?:-|__))+(.+)")  # Label Studio puts a h
 
 
 @dataclass(frozen=True, eq=False)
-class Entry:
+class ImageLabels:
     """The labels of one image."""
 
     source: Path  # the file that holds them
@@ -56,22 +56,22 @@ class Index:
     """
 
     def __init__(self, root: Path) -> None:
-        self.entries: list[Entry] = []
+        self.entries: list[ImageLabels] = []
         self.homes: set[Path] = set()
         self._root = root
-        self._by_key: dict[tuple[Path | None, str], list[Entry]] = defaultdict(list)
+        self._by_key: dict[tuple[Path | None, str], list[ImageLabels]] = defaultdict(list)
         self._subsets: set[tuple[str, ...]] = set()
-        self._matched: dict[Path, Entry | None] = {}
+        self._matched: dict[Path, ImageLabels | None] = {}
         self._homes, self._images_in = lru_cache(None)(_homes), lru_cache(None)(_images_in)
 
     def add_file(self, source: Path, stem: str, value: Any, *, is_split: bool = True) -> None:
         """Add a file that labels one image. Its folder may be named for a split and be none."""
         own = tuple(x for x in subsets(self._folders(source)) if is_split or not split_of(x))
-        self._add(Entry(source, value, stem, stem, own, self._homes(source.parent)))
+        self._add(ImageLabels(source, value, stem, stem, own, self._homes(source.parent)))
 
     def add_apart(self, source: Path, stem: str, value: Any) -> None:
         """Add a file that labels one image, which is none of those around it."""
-        self._add(Entry(source, value, stem, stem, subsets(self._folders(source)), ()))
+        self._add(ImageLabels(source, value, stem, stem, subsets(self._folders(source)), ()))
 
     def add_listed(self, source: Path, written: str, value: Any) -> None:
         """Add an image that a file lists, by a path or an address."""
@@ -82,14 +82,14 @@ class Index:
         own = subsets([*self._folders(source), subset, *path.parent.parts])
         stem = path.stem if path.suffix.lower() in IMAGES else path.name
         homes = self._homes(source, subset, path.parent)
-        self._add(Entry(source, value, path.name, stem, own, homes))
+        self._add(ImageLabels(source, value, path.name, stem, own, homes))
 
-    def find(self, image: Path) -> Entry | None:
+    def find(self, image: Path) -> ImageLabels | None:
         return self._matched[image] if image in self._matched else self._best(image)[0]
 
-    def match(self, images: Collection[Path]) -> dict[Path, Entry]:
+    def match(self, images: Collection[Path]) -> dict[Path, ImageLabels]:
         """Settle the labels of a run's images, so that no two different ones share an entry."""
-        claims: dict[Entry, dict[Path, _Fit]] = defaultdict(dict)
+        claims: dict[ImageLabels, dict[Path, _Fit]] = defaultdict(dict)
         for image in images:
             entry, fit = self._best(image)
             if entry:
@@ -117,7 +117,7 @@ class Index:
         parts, root = absolute(source).parts[:-1], self._root.parts
         return parts[len(root) :] if parts[: len(root)] == root else ()
 
-    def _add(self, entry: Entry) -> None:
+    def _add(self, entry: ImageLabels) -> None:
         self.entries.append(entry)
         self.homes.update(entry.homes)
         self._subsets.update(entry.subsets[: n + 1] for n in range(len(entry.subsets)))
@@ -128,7 +128,7 @@ class Index:
             for key in keys:
                 self._by_key[home, key].append(entry)
 
-    def _best(self, image: Path) -> tuple[Entry | None, _Fit]:
+    def _best(self, image: Path) -> tuple[ImageLabels | None, _Fit]:
         folder = image.parent.resolve()
         home = folder if folder in self.homes else None  # which never borrows another's labels
         keys = _key(image.stem), _upload_key(image.stem)
@@ -150,7 +150,7 @@ class Index:
             )
         return first, best
 
-    def _fit(self, entry: Entry, image: Path, folder: Path) -> _Fit | None:
+    def _fit(self, entry: ImageLabels, image: Path, folder: Path) -> _Fit | None:
         own = subsets(absolute(image).parts[1:-1])
         pairs = list(zip(own, entry.subsets))
         shared = next((n for n, (a, b) in enumerate(pairs) if a != b), len(pairs))

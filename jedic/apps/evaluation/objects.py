@@ -19,7 +19,7 @@ _COCO_SIGMAS = np.array([26, *np.repeat([25, 35, 79, 72, 62, 107, 87, 89], 2)]) 
 
 
 @dataclass(frozen=True, eq=False)
-class Objects:
+class TrueObjects:
     """What an image really shows. Each field has an entry for each object."""
 
     boxes: Array  # rows of left, top, right, bottom

@@ -69,7 +69,7 @@ class Scorecard:
 
 
 @dataclass(frozen=True)
-class Share(Mark):
+class Mean(Mark):
     """A number to average over the images, such as whether the class was right."""
 
     value: float
@@ -79,12 +79,12 @@ class Share(Mark):
         return 1 if isinstance(self.value, (bool, np.bool_)) else math.inf
 
     @staticmethod
-    def total(marks: Sequence[Share], counts: Array) -> Array:
+    def total(marks: Sequence[Mean], counts: Array) -> Array:
         return np.asarray(counts @ [float(mark.value) for mark in marks] / counts.sum(axis=1))
 
 
 @dataclass(frozen=True, eq=False)
-class Pixels(Mark):
+class MeanIou(Mark):
     """The mean IoU of the classes that the truth shows. Each array counts each class's pixels."""
 
     true: Array
@@ -92,11 +92,11 @@ class Pixels(Mark):
     both: Array
 
     @classmethod
-    def of(cls, truth: Array, found: Array) -> Pixels:
+    def of(cls, truth: Array, found: Array) -> MeanIou:
         return cls(*(np.bincount(x.ravel()) for x in (truth, found, truth[truth == found])))
 
     @staticmethod
-    def total(marks: Sequence[Pixels], counts: Array) -> Array:
+    def total(marks: Sequence[MeanIou], counts: Array) -> Array:
         classes = max(max(len(mark.true), len(mark.found)) for mark in marks)
         true, found, both = (
             counts @ np.array([np.pad(row, (0, classes - len(row))) for row in rows], float)

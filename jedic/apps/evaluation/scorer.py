@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Iterable
 
 from jedic.apps.evaluation.label_export import Export
-from jedic.apps.evaluation.matching import Entry, Index
+from jedic.apps.evaluation.matching import ImageLabels, Index
 from jedic.apps.evaluation.scorecard import Marks, Matches, Scorecard
 from jedic.apps.io.frame import Frame
 from jedic.apps.io.writer import Writer
@@ -80,7 +80,7 @@ class Scorer(Writer):
             _log.warning("%s labels nothing in the images that were run.", self.path)
         return scores
 
-    def _check(self, matched: dict[Path, Entry]) -> None:
+    def _check(self, matched: dict[Path, ImageLabels]) -> None:
         raise NotImplementedError
 
     def _mark(self, file: Path, result: Any) -> Marks | None:

@@ -11,10 +11,10 @@ from jedic.apps.evaluation.folders import split_of
 from jedic.apps.evaluation.label_export import Export
 from jedic.apps.evaluation.label_maps import LabelMapScorer, label_map_files
 from jedic.apps.evaluation.scorer import Scorer
-from jedic.apps.evaluation.yolo import YoloScorer, yolo_files
+from jedic.apps.evaluation.yolo_labels import YoloScorer, yolo_files
 from jedic.apps.io.listing import suffix
 from jedic.apps.tasks.application import Application
-from jedic.apps.tasks.names import YAML
+from jedic.apps.tasks.class_names import YAML
 from jedic.errors import InputError
 from jedic.files import StrPath
 from jedic.text import require_file

@@ -50,7 +50,7 @@ class _Lingering:
 _at_exit = _Lingering()
 
 
-class Decoder(VideoReader):
+class VideoDecoder(VideoReader):
     """`in_parallel` is faster, but ends at the first damage, where threads would lose frames."""
 
     def __init__(

@@ -21,7 +21,7 @@ from jedic.errors import InputError, JedicError
 from jedic.files import utf8_path
 
 if TYPE_CHECKING:
-    from jedic.apps.io.decoding import Decoder
+    from jedic.apps.io.decoding import VideoDecoder
 
 # Whether the hardware decoder takes a stream, or a kind of file. A silent one is waited for once.
 _in_hardware: dict[Hashable, bool] = {}
@@ -121,10 +121,10 @@ class VideoFile(VideoReader):
 
 def _decoder(
     where: Path | str, name: str, patience: float = STALL, *, in_parallel: bool = False
-) -> Decoder:
-    from jedic.apps.io.decoding import Decoder  # slow to import, and most runs have no video
+) -> VideoDecoder:
+    from jedic.apps.io.decoding import VideoDecoder
 
-    return Decoder(where, name, patience, in_parallel=in_parallel)
+    return VideoDecoder(where, name, patience, in_parallel=in_parallel)
 
 
 def _try_hardware(

@@ -9,8 +9,8 @@ import numpy as np
 
 from jedic.apps.results.detections import Detections
 from jedic.apps.results.painting import caption
-from jedic.apps.results.ranking import Ranking
 from jedic.apps.results.result import Result
+from jedic.apps.results.whole_image import Ranking
 from jedic.arrays import Array
 from jedic.errors import listed
 

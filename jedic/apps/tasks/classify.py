@@ -10,7 +10,7 @@ import numpy as np
 from jedic.apps.results import Ranking
 from jedic.apps.tasks.application import Application
 from jedic.apps.tasks.detector import sigmoid, softmax
-from jedic.apps.tasks.embedding import TOP_CLASSES, TOP_SCORES
+from jedic.apps.tasks.embedded import TOP_CLASSES, TOP_SCORES
 from jedic.apps.tasks.evidence import Signature, Tensors
 from jedic.apps.tasks.graph_form import Nodes, Tail, Tensor
 from jedic.apps.tasks.task import Classes, Reading

@@ -13,8 +13,8 @@ import numpy as np
 from msgspec.structs import replace
 from typing_extensions import Annotated
 
-from jedic.apps.tasks.names import labels_in
-from jedic.apps.tasks.options import typed
+from jedic.apps.tasks.app_options import typed
+from jedic.apps.tasks.class_names import labels_in
 from jedic.apps.tasks.preprocessing import CLIP, IMAGENET, INCEPTION, UNIT, Preprocessing
 from jedic.errors import InputError
 from jedic.runtime.frames import ImageShape
@@ -65,8 +65,8 @@ _HARMLESS = (
 )  # fmt: skip
 
 T = TypeVar("T")
-Size = Union[int, List[int], Dict[str, Optional[int]], None]
-Levels = Union[float, List[float]]
+ImageSize = Union[int, List[int], Dict[str, Optional[int]], None]
+PerChannel = Union[float, List[float]]
 Fraction = Annotated[float, msgspec.Meta(ge=0.1, le=2)]
 
 
@@ -107,27 +107,27 @@ class _Network(msgspec.Struct):
 
 class _Processor(msgspec.Struct):
     do_resize: Optional[bool] = True
-    size: Size = None
+    size: ImageSize = None
     resample: int = 2
     do_center_crop: Optional[bool] = None
-    crop_size: Size = None
+    crop_size: ImageSize = None
     crop_pct: Optional[Fraction] = None
     do_rescale: bool = True
     rescale_factor: float = 1 / 255
     rescale_offset: bool = False
     do_normalize: bool = True
-    image_mean: Optional[Levels] = None
-    image_std: Optional[Levels] = None
+    image_mean: Optional[PerChannel] = None
+    image_std: Optional[PerChannel] = None
     include_top: bool = False
     do_flip_channel_order: bool = False
     do_pad: bool = False
-    pad_size: Size = None
+    pad_size: ImageSize = None
 
 
 class _Timm(msgspec.Struct):
     input_size: Tuple[int, int, int]
-    mean: Levels
-    std: Levels
+    mean: PerChannel
+    std: PerChannel
     interpolation: str = "bicubic"
     crop_pct: Fraction = 0.875
     crop_mode: str = "center"
@@ -246,8 +246,12 @@ def _of_processor(found: Configuration, path: Path, model_type: str) -> Configur
     kind = re.sub("(ImageProcessor|FeatureExtractor).*", "", str(named))
     kind = kind or next((x for x, row in _PROCESSORS.items() if model_type in row[2].split()), "")
     kind = kind or "ConvNext" * ("crop_pct" in given and "crop_size" not in given)
-    levels, usual, _ = _PROCESSORS.get(kind, ({}, {}, ""))
-    usual = {"image_mean": levels.get("mean"), "image_std": levels.get("std"), **usual}
+    normalization, usual, _ = _PROCESSORS.get(kind, ({}, {}, ""))
+    usual = {
+        "image_mean": normalization.get("mean"),
+        "image_std": normalization.get("std"),
+        **usual,
+    }
     if kind == "MobileViT":  # its files may say so, but it never does
         given["do_normalize"] = False
     processor = _convert(path, {**usual, **given}, _Processor)
@@ -267,7 +271,11 @@ def _of_processor(found: Configuration, path: Path, model_type: str) -> Configur
     if kind not in _PROCESSORS and processor.crop_size and processor.do_center_crop is None:
         return replace(found, problem="gives a crop_size, but no do_center_crop")
     resize, size, kept = _geometry(processor, kind)
-    options = {"resize": resize, **_like_pillow(_FILTERS[processor.resample]), **_levels(processor)}
+    options = {
+        "resize": resize,
+        **_like_pillow(_FILTERS[processor.resample]),
+        **_normalization(processor),
+    }
     return replace(found, preprocessing=options, size=size, kept=kept)
 
 
@@ -297,14 +305,14 @@ def _is_a_detrs(kind: str) -> bool:
     return kind.endswith(("Detr", "Yolos"))
 
 
-def _sides(size: Size) -> tuple[int, int] | None:
+def _sides(size: ImageSize) -> tuple[int, int] | None:
     if isinstance(size, dict):
         size = [size.get("height") or 0, size.get("width") or 0]
     sides = [size, size] if isinstance(size, int) else size or []
     return (sides[0], sides[1]) if len(sides) == 2 and min(sides) > 0 else None
 
 
-def _levels(processor: _Processor) -> dict[str, Any]:
+def _normalization(processor: _Processor) -> dict[str, Any]:
     """EfficientNet's processor may subtract 1 first, and divide once more at the end."""
     mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0, 1)
     again = processor.image_std if processor.include_top else 1

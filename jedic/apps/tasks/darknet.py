@@ -14,7 +14,7 @@ from jedic.apps.results import Detections
 from jedic.apps.tasks.detector import NOTHING, Detector, joined, logit, sigmoid, softmax
 from jedic.apps.tasks.evidence import Signature, Tensors
 from jedic.apps.tasks.graph_form import Candidates, Nodes, Tail, Tensor
-from jedic.apps.tasks.preprocessing import UNIT, Placement
+from jedic.apps.tasks.preprocessing import UNIT, Letterbox
 from jedic.apps.tasks.task import GREEDY_BETA, AnchorHeads, BareHeads, Decoder, Reading
 from jedic.arrays import Array
 from jedic.errors import InputError
@@ -96,12 +96,12 @@ class Yolo(Detector):
     def find_heads(self) -> list[Head]:
         return _stored_heads(self.model)
 
-    def preprocess(self, image: Image, inputs: Tensors) -> Placement:
-        placement: Placement = super().preprocess(image, inputs)
+    def preprocess(self, image: Image, inputs: Tensors) -> Letterbox:
+        placement: Letterbox = super().preprocess(image, inputs)
         if self.options["resize"] != "letterbox":
             return placement
         # Darknet pads by whole pixels, yet maps boxes back as if the image were exactly centred.
-        spare = self.layout.width - placement.across, self.layout.height - placement.down
+        spare = self.layout.width - placement.new_width, self.layout.height - placement.new_height
         return placement._replace(left=spare[0] / 2, top=spare[1] / 2)
 
     def decode(self, outputs: Tensors) -> Detections:

@@ -9,7 +9,7 @@ from jedic.apps.results import DepthMap, Picture
 from jedic.apps.tasks.application import Application
 from jedic.apps.tasks.evidence import Signature, Tensors
 from jedic.apps.tasks.planes import resample
-from jedic.apps.tasks.preprocessing import Placement
+from jedic.apps.tasks.preprocessing import Letterbox
 from jedic.apps.tasks.task import Outputs, Pixels, Reading
 from jedic.arrays import Array
 from jedic.runtime.frames import ImageShape
@@ -26,7 +26,7 @@ def depth(model: Signature) -> list[Reading]:
 class Depth(Application):
     """One number for each pixel, brought to the image's size."""
 
-    def postprocess(self, placement: Placement, outputs: Tensors) -> DepthMap:
+    def postprocess(self, placement: Letterbox, outputs: Tensors) -> DepthMap:
         plane = np.nan_to_num(outputs[self.model.outputs[0].name].squeeze(), posinf=0, neginf=0)
         return DepthMap(resample(plane, placement, self.layout))
 
@@ -47,7 +47,7 @@ class Enhance(Application):
             raise self.model.mismatch("a first output that is a grey or colour image")
         self._output = layout
 
-    def postprocess(self, placement: Placement, outputs: Tensors) -> Picture:
+    def postprocess(self, placement: Letterbox, outputs: Tensors) -> Picture:
         tensor = outputs[self.model.outputs[0].name]
         planes = self._output.planes(tensor if tensor.ndim == 4 else tensor[None])
         levels = np.nan_to_num(self._as_bytes(planes)).clip(0, 255).round().astype(np.uint8)
@@ -58,13 +58,15 @@ class Enhance(Application):
         # Cut any padding off, and undo any stretching, at the model's own magnification.
         zoom_x, zoom_y = pixels.shape[1] / self.layout.width, pixels.shape[0] / self.layout.height
         left, top = max(int(placement.left * zoom_x), 0), max(int(placement.top * zoom_y), 0)
-        across, down = (
-            max(round(n), 1) for n in (placement.across * zoom_x, placement.down * zoom_y)
+        new_width, new_height = (
+            max(round(n), 1) for n in (placement.new_width * zoom_x, placement.new_height * zoom_y)
         )
-        pixels = pixels[top : top + down, left : left + across]
+        pixels = pixels[top : top + new_height, left : left + new_width]
         if self.options["resize"] == "stretch":
             # Larger than the image only where the model made that many pixels.
-            zoom = max(min(zoom_x, max(across / placement.width, down / placement.height)), 1)
+            zoom = max(
+                min(zoom_x, max(new_width / placement.width, new_height / placement.height)), 1
+            )
             size = round(placement.width * zoom), round(placement.height * zoom)
             pixels = cv2.resize(pixels, size, interpolation=cv2.INTER_CUBIC)
         return Picture(pixels)

@@ -10,11 +10,11 @@ import numpy as np
 from jedic.apps.results import Detections
 from jedic.apps.results.boxed_masks import BoxedMasks
 from jedic.apps.tasks.application import Application, BatchOutputs
-from jedic.apps.tasks.embedding import ANGLES, CANDIDATES, KEYPOINTS, MASK_WEIGHTS, TOP_SCORES
+from jedic.apps.tasks.embedded import ANGLES, CANDIDATES, KEYPOINTS, MASK_WEIGHTS, TOP_SCORES
 from jedic.apps.tasks.evidence import Tensors
 from jedic.apps.tasks.graph_form import Nodes, Tail
 from jedic.apps.tasks.nms import suppress, suppress_rotated
-from jedic.apps.tasks.preprocessing import Placement
+from jedic.apps.tasks.preprocessing import Letterbox
 from jedic.apps.tasks.task import Decoder, Objects
 from jedic.arrays import Array
 
@@ -46,11 +46,11 @@ class Detector(Application):
     def tail(self, new: Nodes, top_k: int | None) -> Tail | None:
         return new.best_candidates(self.decode_in_graph(new), top_k)
 
-    def postprocess(self, placement: Placement, outputs: Tensors) -> Detections:
+    def postprocess(self, placement: Letterbox, outputs: Tensors) -> Detections:
         return self._detect([placement], BatchOutputs.of_row(outputs))[0]
 
     def postprocess_batch(
-        self, placements: Sequence[Placement], outputs: BatchOutputs
+        self, placements: Sequence[Letterbox], outputs: BatchOutputs
     ) -> list[Detections] | None:
         is_ours = type(self).postprocess is Detector.postprocess
         return self._detect(placements, outputs) if is_ours else None
@@ -60,7 +60,7 @@ class Detector(Application):
         found = _best_first(found)
         return found[self._survivors(found, found.classes, self.options["max_detections"])]
 
-    def _detect(self, placements: Sequence[Placement], outputs: BatchOutputs) -> list[Detections]:
+    def _detect(self, placements: Sequence[Letterbox], outputs: BatchOutputs) -> list[Detections]:
         """NumPy's calls cost more than their work here, so all frames go through each together."""
         count, most = len(placements), self.options["max_detections"]
         with np.errstate(all="ignore"):
@@ -115,7 +115,7 @@ class Detector(Application):
         return suppress_rotated(found.boxes, found.angles, groups, limit, most)
 
     def _completed(
-        self, found: Detections, placement: Placement, outputs: BatchOutputs, row: int
+        self, found: Detections, placement: Letterbox, outputs: BatchOutputs, row: int
     ) -> Detections:
         """Add what only the boxes that are kept are worth."""
         return found
@@ -157,10 +157,10 @@ def _crowded(outputs: Tensors, threshold: float, count: int) -> list[int]:
     return [row for row, best in enumerate(scores[:count, -1].tolist()) if best > threshold]
 
 
-def _zooming(placement: Placement) -> tuple[float, ...]:
+def _zooming(placement: Letterbox) -> tuple[float, ...]:
     """Return three boxes' worth: the shift and zoom that take one to the image, and its limits."""
-    width, height, left, top, across, down = placement
-    return (left, top) * 2 + (width / across, height / down) * 2 + (width, height) * 2
+    width, height, left, top, new_width, new_height = placement
+    return (left, top) * 2 + (width / new_width, height / new_height) * 2 + (width, height) * 2
 
 
 def _to_image(found: Detections, places: Array) -> Detections:

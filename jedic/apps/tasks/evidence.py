@@ -10,8 +10,8 @@ from typing import Any, Callable, Dict, List, Mapping, Optional, Sequence, Tuple
 import msgspec
 import numpy as np
 
+from jedic.apps.tasks.class_names import exported_names
 from jedic.apps.tasks.configuration import Configuration
-from jedic.apps.tasks.names import exported_names
 from jedic.arrays import Array
 from jedic.bundle.manifest import TensorSpec
 from jedic.errors import InputError, listed

@@ -8,9 +8,9 @@ from msgspec.structs import asdict
 
 from jedic.apps.tasks import darknet, dense, detr, exported, final_boxes
 from jedic.apps.tasks.application import Application, BareTensors, Extract
-from jedic.apps.tasks.centernet import CenterNet, centernet
 from jedic.apps.tasks.classify import Classify, classify
 from jedic.apps.tasks.evidence import Signature
+from jedic.apps.tasks.heat_maps import CenterNet, centernet
 from jedic.apps.tasks.segment import Segment, segment
 from jedic.apps.tasks.table import TableDetector
 from jedic.apps.tasks.task import Outputs, Reading

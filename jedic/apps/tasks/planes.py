@@ -7,25 +7,25 @@ import numpy as np
 
 from jedic.apps.results import Detections
 from jedic.apps.results.boxed_masks import BoxedMasks, Patch
-from jedic.apps.tasks.preprocessing import Placement
+from jedic.apps.tasks.preprocessing import Letterbox
 from jedic.arrays import Array
 from jedic.runtime.frames import ImageShape
 
 
-def resample(plane: Array, placement: Placement, layout: ImageShape) -> Array:
+def resample(plane: Array, placement: Letterbox, layout: ImageShape) -> Array:
     """Return the plane's value at each pixel of the image."""
     step, first = _sampling(plane, placement, layout)
     return _warp(plane, step, first, (placement.width, placement.height))
 
 
-def enlarge_classes(classes: Array, placement: Placement, layout: ImageShape) -> Array:
+def enlarge_classes(classes: Array, placement: Letterbox, layout: ImageShape) -> Array:
     """Return the class of the cell that each pixel's centre lies in."""
     columns, rows = (np.floor(x + 0.5).astype(int) for x in _places(classes, placement, layout))
     classes = classes.astype(np.uint8 if classes.max() < 256 else np.uint16)
     return classes.take(rows, axis=0, mode="clip").take(columns, axis=1, mode="clip")
 
 
-def best_planes(planes: Array, placement: Placement, layout: ImageShape) -> Array:
+def best_planes(planes: Array, placement: Letterbox, layout: ImageShape) -> Array:
     """Return which plane is highest at each pixel, once all are enlarged bilinearly.
 
     Between four cells that agree, their plane is. Only the pixels elsewhere are worked out.
@@ -64,14 +64,14 @@ def _corners(planes: Array, rows: Array, columns: Array) -> Array:
     return np.asarray(np.moveaxis(planes, 0, 2)[ys[None], xs[:, None]], np.float32)
 
 
-def _places(planes: Array, placement: Placement, layout: ImageShape) -> list[Array]:
+def _places(planes: Array, placement: Letterbox, layout: ImageShape) -> list[Array]:
     """Return where each column and each row of pixels lies, in cells."""
     steps, firsts = _sampling(planes, placement, layout)
     return [first + step * np.arange(n) for first, step, n in zip(firsts, steps, placement[:2])]
 
 
 def paste_masks(
-    found: Detections, prototypes: Array, placement: Placement, layout: ImageShape
+    found: Detections, prototypes: Array, placement: Letterbox, layout: ImageShape
 ) -> BoxedMasks:
     """Return the masks for the weights in `found.masks`. Only what lies in a box is computed."""
     assert found.masks is not None
@@ -95,10 +95,10 @@ def paste_masks(
     return BoxedMasks(patches, shape)
 
 
-def _sampling(planes: Array, placement: Placement, layout: ImageShape) -> tuple[Array, Array]:
+def _sampling(planes: Array, placement: Letterbox, layout: ImageShape) -> tuple[Array, Array]:
     """Return x and y, in the planes' cells, of a pixel's size and of the first pixel's centre."""
     cells = np.array(planes.shape[:-3:-1]) / (layout.width, layout.height)
-    step = cells * (placement.across / placement.width, placement.down / placement.height)
+    step = cells * (placement.new_width / placement.width, placement.new_height / placement.height)
     return step, cells * (placement.left, placement.top) + step / 2 - 0.5
 
 

@@ -14,7 +14,7 @@ from jedic.arrays import Array
 from jedic.runtime.cuda.regions import INTERPOLATIONS, RegionTable
 from jedic.runtime.frames import ImageShape, Region
 
-LEVELS = ("scale", "mean", "std")  # the options of which any one settles the pre-processing
+NORMALIZATION = ("scale", "mean", "std")  # the options of which any one settles the pre-processing
 UNIT: Mapping[str, Any] = {"scale": 1 / 255, "mean": 0, "std": 1}
 IMAGENET = {**UNIT, "mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 INCEPTION = {**UNIT, "mean": 0.5, "std": 0.5}
@@ -73,19 +73,21 @@ class Preprocessing(msgspec.Struct, frozen=True, kw_only=True):
         return f"{self.resize}, {self.channels.upper()}, {level}{'' if std == '1' else f' / {std}'}"
 
 
-class Placement(NamedTuple):
+class Letterbox(NamedTuple):
     """The rectangle that an image covers in the model's input. A crop's sticks out of it."""
 
     width: int  # of the image
     height: int
     left: float  # these four are in the input's pixels
     top: float
-    across: float
-    down: float
+    new_width: float
+    new_height: float
 
     def to_image(self, corners: Array) -> Array:
         """Map rows of left, top, right, bottom from the input's pixels to the image's."""
-        scale = np.array([self.width / self.across, self.height / self.down] * 2, np.float32)
+        scale = np.array(
+            [self.width / self.new_width, self.height / self.new_height] * 2, np.float32
+        )
         mapped: Array = (corners - np.array([self.left, self.top] * 2, np.float32)) * scale
         return mapped
 
@@ -109,57 +111,59 @@ class Preprocessor:
         # In the input's own order, so that the margins are filled by runs of memory.
         row = np.tile(padding, (layout.width, 1)).T if layout.channels_last else padding[:, None]
         self._blank = np.broadcast_to(row[:, None], layout[:3])
-        self._of_levels = (
+        self._normalization = (
             np.broadcast_to([self.gains, self.offsets, padding], (3, 3)).ravel().tolist()
         )
 
     def scaled_size(self, width: int, height: int) -> tuple[int, int]:
         """Return the size that an image is scaled to, before any padding or cropping."""
         how, base = self.settings.resize, self.settings.crop_base
-        across, down = self.layout.width, self.layout.height
+        new_width, new_height = self.layout.width, self.layout.height
         if how == "stretch":
-            return across, down
+            return new_width, new_height
         if how == "stretch-crop":
-            return base or across + 32, base or down + 32
+            return base or new_width + 32, base or new_height + 32
         if how == "crop":
-            across, down = base or int(across / 0.875), base or int(down / 0.875)
-        return keep_shape(width, height, across, down, cover=how == "crop")
+            new_width, new_height = base or int(new_width / 0.875), base or int(new_height / 0.875)
+        return keep_shape(width, height, new_width, new_height, cover=how == "crop")
 
     def rectangle(self, width: int, height: int) -> Rectangle:
         """Return where an image of this size goes in the input."""
-        across, down = self.scaled_size(width, height)
+        new_width, new_height = self.scaled_size(width, height)
         if self.settings.resize == "letterbox-corner":
-            return 0, 0, across, down
-        spare = self.layout.width - across, self.layout.height - down
+            return 0, 0, new_width, new_height
+        spare = self.layout.width - new_width, self.layout.height - new_height
         whole = round if self.settings.crop_rounding == "even" else int
-        return whole(spare[0] / 2), whole(spare[1] / 2), across, down
+        return whole(spare[0] / 2), whole(spare[1] / 2), new_width, new_height
 
-    def write(self, image: Image, tensor: Array) -> Placement:
+    def write(self, image: Image, tensor: Array) -> Letterbox:
         rectangle = self.rectangle(image.width, image.height)
         planes = self._pad_around(self.layout.planes(tensor), *rectangle)
         if self._takes_pixels:
             self._write_pixels(image.pixels, rectangle, planes.transpose(1, 2, 0))
         else:
-            self._write_levels(self._visible(image.pixels, *rectangle), planes)
+            self._write_normalized(self._visible(image.pixels, *rectangle), planes)
         return self._placement(image, rectangle)
 
-    def describe(self, image: Image, table: RegionTable, row: int) -> Placement:
+    def describe(self, image: Image, table: RegionTable, row: int) -> Letterbox:
         """Have the GPU's kernel do what `write` does."""
         rectangle, raw = self.rectangle(image.width, image.height), image.raw
         how = INTERPOLATIONS.index(self.settings.interpolation), self.settings.channels == "rgb"
         region = image.region or Region(raw.width, raw.height)
-        table.write(row, raw, region, rectangle, (*how, *self._of_levels))
+        table.write(row, raw, region, rectangle, (*how, *self._normalization))
         return self._placement(image, rectangle)
 
-    def _placement(self, image: Image, rectangle: Rectangle) -> Placement:
-        return Placement(image.width, image.height, *rectangle)
+    def _placement(self, image: Image, rectangle: Rectangle) -> Letterbox:
+        return Letterbox(image.width, image.height, *rectangle)
 
-    def _pad_around(self, planes: Array, left: int, top: int, across: int, down: int) -> Array:
+    def _pad_around(
+        self, planes: Array, left: int, top: int, new_width: int, new_height: int
+    ) -> Array:
         """Fill the margins, and return what lies between them."""
-        right, bottom, left, top = left + across, top + down, max(left, 0), max(top, 0)
-        if down < self.layout.height:
+        right, bottom, left, top = left + new_width, top + new_height, max(left, 0), max(top, 0)
+        if new_height < self.layout.height:
             planes[:, :top], planes[:, bottom:] = self._blank[:, :top], self._blank[:, bottom:]
-        if across < self.layout.width:
+        if new_width < self.layout.width:
             planes[..., :left] = self._blank[..., :left]
             planes[..., right:] = self._blank[..., right:]
         return planes[:, top:bottom, left:right]
@@ -173,7 +177,7 @@ class Preprocessor:
         elif pixels is not window:
             window[...] = pixels
 
-    def _write_levels(self, pixels: Array, planes: Array) -> None:
+    def _write_normalized(self, pixels: Array, planes: Array) -> None:
         if self.layout.channels == 1:
             sources = [cv2.cvtColor(pixels, cv2.COLOR_BGR2GRAY)]
         else:
@@ -185,55 +189,67 @@ class Preprocessor:
                 plane[...] = table.take(source)
 
     def _visible(
-        self, pixels: Array, left: int, top: int, across: int, down: int, into: Array | None = None
+        self,
+        pixels: Array,
+        left: int,
+        top: int,
+        new_width: int,
+        new_height: int,
+        into: Array | None = None,
     ) -> Array:
         """Scale an image, and return the part of it that lies inside the input."""
         x, y, interpolation = max(-left, 0), max(-top, 0), self.settings.interpolation
-        width, height = min(across, self.layout.width), min(down, self.layout.height)
-        if (width, height) == (across, down):
-            return _resize(pixels, across, down, interpolation, into)
-        if across * down <= _MOST_CROPPED * width * height:
-            return _resize(pixels, across, down, interpolation)[y : y + height, x : x + width]
+        width, height = min(new_width, self.layout.width), min(new_height, self.layout.height)
+        if (width, height) == (new_width, new_height):
+            return _resize(pixels, new_width, new_height, interpolation, into)
+        if new_width * new_height <= _MOST_CROPPED * width * height:
+            return _resize(pixels, new_width, new_height, interpolation)[
+                y : y + height, x : x + width
+            ]
         # All of a long, thin strip would take gigabytes at this scale, so it is cut first.
         rows, columns = pixels.shape[:2]
-        part = pixels[y * rows // down :, x * columns // across :]
-        part = part[: height * rows // down + 1, : width * columns // across + 1]
+        part = pixels[y * rows // new_height :, x * columns // new_width :]
+        part = part[: height * rows // new_height + 1, : width * columns // new_width + 1]
         return _resize(part, width, height, interpolation)
 
 
-def keep_shape(width: int, height: int, across: int, down: int, *, cover: bool) -> tuple[int, int]:
-    """Scale a size to fit inside `across` x `down`, or to cover it. Darknet rounds down too."""
-    if (across * height < down * width) != cover:
-        return across, max(1, height * across // width)
-    return max(1, width * down // height), down
+def keep_shape(
+    width: int, height: int, new_width: int, new_height: int, *, cover: bool
+) -> tuple[int, int]:
+    """Scale a size to fit inside the new size, or to cover it. Darknet rounds down too."""
+    if (new_width * height < new_height * width) != cover:
+        return new_width, max(1, height * new_width // width)
+    return max(1, width * new_height // height), new_height
 
 
-def resize_with_pillow(pixels: Array, across: int, down: int, interpolation: str) -> Array:
+def resize_with_pillow(pixels: Array, new_width: int, new_height: int, interpolation: str) -> Array:
     import PIL.Image
 
     resample = PIL.Image.Resampling[interpolation.split("-")[1].upper()]
     # Pillow rounds between its passes, and its releases differ in which comes first.
-    narrowed = PIL.Image.fromarray(pixels).resize((across, len(pixels)), resample)
-    return np.asarray(narrowed.resize((across, down), resample))
+    narrowed = PIL.Image.fromarray(pixels).resize((new_width, len(pixels)), resample)
+    return np.asarray(narrowed.resize((new_width, new_height), resample))
 
 
 def _resize(
-    pixels: Array, across: int, down: int, interpolation: str, into: Array | None = None
+    pixels: Array, new_width: int, new_height: int, interpolation: str, into: Array | None = None
 ) -> Array:
     """The result is `into` where OpenCV could write there."""
     height, width = pixels.shape[:2]
-    if (width, height) == (across, down):
+    if (width, height) == (new_width, new_height):
         return pixels
     if interpolation.startswith("pillow"):
-        return resize_with_pillow(pixels, across, down, interpolation)
+        return resize_with_pillow(pixels, new_width, new_height, interpolation)
     if interpolation == "darknet" and max(width, height) < _WARP_SIDE:
         # Bilinear with the corner pixels aligned, where cv2.resize aligns the outer edges.
         steps = np.eye(2, 3) * [
-            (width - 1) / max(across - 1, 1),
-            (height - 1) / max(down - 1, 1),
+            (width - 1) / max(new_width - 1, 1),
+            (height - 1) / max(new_height - 1, 1),
             0,
         ]
         flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-        return cv2.warpAffine(pixels, steps, (across, down), into, flags, cv2.BORDER_REPLICATE)
+        return cv2.warpAffine(
+            pixels, steps, (new_width, new_height), into, flags, cv2.BORDER_REPLICATE
+        )
     opencv_filter = _OPENCV_FILTERS.get(interpolation, cv2.INTER_LINEAR)
-    return cv2.resize(pixels, (across, down), into, interpolation=opencv_filter)
+    return cv2.resize(pixels, (new_width, new_height), into, interpolation=opencv_filter)

@@ -9,8 +9,10 @@ from typing import Any, Mapping, NamedTuple, Sequence
 
 from msgspec.structs import replace
 
-from jedic.apps.tasks import sources
+from jedic.apps.tasks import settling
+from jedic.apps.tasks.app_options import canonical, like_defaults, typed
 from jedic.apps.tasks.application import Application
+from jedic.apps.tasks.class_names import coco_names, read_names
 from jedic.apps.tasks.evidence import Signature
 from jedic.apps.tasks.families import (
     FAMILIES,
@@ -22,10 +24,8 @@ from jedic.apps.tasks.families import (
     match_of,
     matches_of,
 )
-from jedic.apps.tasks.names import coco_names, read_names
-from jedic.apps.tasks.options import canonical, like_defaults, typed
-from jedic.apps.tasks.preprocessing import LEVELS, Preprocessing
-from jedic.apps.tasks.sources import Preprocess, Source
+from jedic.apps.tasks.preprocessing import NORMALIZATION, Preprocessing
+from jedic.apps.tasks.settling import Preprocess, Provided
 from jedic.apps.tasks.storing import task_of
 from jedic.apps.tasks.task import BoxTable, Outputs, Task
 from jedic.bundle.manifest import Manifest
@@ -37,7 +37,7 @@ SCORING_THRESHOLD = 0.005  # AP is the area under a curve that runs down to unli
 _log = logging.getLogger(__name__)
 
 
-class Request(NamedTuple):
+class TaskRequest(NamedTuple):
     """What the user says of a model, with --app, --preprocess, --app-option and --names."""
 
     app: str | None = None
@@ -50,16 +50,16 @@ class Request(NamedTuple):
         return {key.strip().lower().replace("-", "_") for key in self.options or ()}
 
     @property
-    def has_levels(self) -> bool:
-        return bool(self.preprocess or self.keys.intersection(LEVELS))
+    def has_normalization(self) -> bool:
+        return bool(self.preprocess or self.keys.intersection(NORMALIZATION))
 
 
-UNASKED = Request()
+UNASKED = TaskRequest()
 
 
-def choose_task(model: Signature, carried_names: Sequence[str], request: Request) -> Task:
+def choose_task(model: Signature, carried_names: Sequence[str], request: TaskRequest) -> Task:
     """Return the task of a model that is being compiled, whose file has these class names."""
-    if configuration := sources.named_file(request.preprocess):
+    if configuration := settling.named_file(request.preprocess):
         model = dataclasses.replace(model, configuration=configuration)
     match = _confirmed(model, request) if request.app else _recognised(model, request)
     app = _opened(match, _task(match, request))
@@ -74,7 +74,9 @@ def choose_task(model: Signature, carried_names: Sequence[str], request: Request
         if unread := [tensor.name for tensor in model.all_outputs if tensor not in read]:
             _log.info("detections leave out %s, which only a Pipeline gives.", listed(unread))
     if (names := request.names) is None:
-        is_told = model.configuration and sources.heeds_configuration(match) and app.kind != "other"
+        is_told = (
+            model.configuration and settling.heeds_configuration(match) and app.kind != "other"
+        )
         carried = carried_names or (
             model.configuration.names if model.configuration and is_told else []
         )
@@ -90,14 +92,14 @@ def choose_task(model: Signature, carried_names: Sequence[str], request: Request
 
 
 def open_application(
-    manifest: Manifest, request: Request = UNASKED, *, scoring: bool = False
+    manifest: Manifest, request: TaskRequest = UNASKED, *, scoring: bool = False
 ) -> Application:
     """Open a bundle's application, or `request.app` in its place, with the rest laid over it.
 
     A class that only the bundle names is never imported: it may be a stranger's.
     """
     stored = task_of(manifest)
-    is_bare = stored.name == "tensors" and request.has_levels
+    is_bare = stored.name == "tensors" and request.has_normalization
     name = full_name(request.app or ("features" if is_bare else stored.name))
     if not request.app and ":" in name:
         raise InputError(
@@ -126,7 +128,7 @@ def open_application(
     return app
 
 
-def _in_place_of(stored: Task, match: Match, request: Request) -> Task:
+def _in_place_of(stored: Task, match: Match, request: TaskRequest) -> Task:
     """Another application keeps the bundle's pre-processing, unless it knows its own."""
     task = _task(match, request)
     if not task.is_settled and stored.preprocessing is not None:
@@ -136,7 +138,7 @@ def _in_place_of(stored: Task, match: Match, request: Request) -> Task:
     return task
 
 
-def _task(match: Match, request: Request, kept: Task | None = None) -> Task:
+def _task(match: Match, request: TaskRequest, kept: Task | None = None) -> Task:
     """Lay over what is known of a model what a bundle has `kept`, and over that the request."""
     name, application, model, reading = match
     pictures = Preprocessing.__struct_fields__ if application.takes_images else ()
@@ -144,17 +146,19 @@ def _task(match: Match, request: Request, kept: Task | None = None) -> Task:
     defaults = application.all_defaults()
     own = {key: value for key, value in defaults.items() if key not in shared}
 
-    known = sources.known_of(match) if pictures else Source(defaults)
-    why_not = model.configuration.why_not() if model.configuration else sources.UNTOLD
+    known = settling.known_of(match) if pictures else Provided(defaults)
+    why_not = model.configuration.why_not() if model.configuration else settling.UNTOLD
     if kept is not None:
         basis = (kept.basis or "as stored") if kept.is_settled else ""
-        known, why_not = Source({**known.options, **kept.settled_options}, basis), kept.basis
+        known, why_not = Provided({**known.options, **kept.settled_options}, basis), kept.basis
     is_habit = not known.basis and name in ("classify", "features")
-    flagged, basis = sources.of_flag(request.preprocess, model, known.options if is_habit else None)
-    known = known.under(Source(canonical(flagged, pictures), basis))
+    flagged, basis = settling.of_flag(
+        request.preprocess, model, known.options if is_habit else None
+    )
+    known = known.under(Provided(canonical(flagged, pictures), basis))
     given = canonical(request.options or {}, [*shared, *own])
-    known = known.under(Source(given, "as given" * any(key in given for key in LEVELS)))
-    options, basis = known.under(sources.of_input_type(model)) if pictures else known
+    known = known.under(Provided(given, "as given" * any(key in given for key in NORMALIZATION)))
+    options, basis = known.under(settling.of_input_type(model)) if pictures else known
     return Task(
         name=name,
         model=model,
@@ -185,7 +189,7 @@ def _fits(match: Match) -> bool:
     return match.reading.is_evident or not (classes and named) or classes in (named, max(named, 2))
 
 
-def _recognised(model: Signature, request: Request) -> Match:
+def _recognised(model: Signature, request: TaskRequest) -> Match:
     matches = evident_matches(model, _fits)
     if len(matches) == 1:
         return matches[0]
@@ -197,20 +201,20 @@ def _recognised(model: Signature, request: Request) -> Match:
             flags_for(matches),
         )
     # The outputs mean nothing that we know, but it may be known how the model takes its pictures.
-    told = sources.of_metadata(model).under(sources.of_configuration(model, model.configuration))
-    if request.has_levels and len(model.inputs) > 1:
+    told = settling.of_metadata(model).under(settling.of_configuration(model, model.configuration))
+    if request.has_normalization and len(model.inputs) > 1:
         raise InputError(
             "no application fits this model, and a picture fills only one of its inputs.",
             model.describe(),
             "Name an application with --app, or describe a detector with --app table.",
         )
-    if model.configuration and not told.basis and not request.has_levels:
+    if model.configuration and not told.basis and not request.has_normalization:
         _log.warning("the pre-processing is unknown, as %s.", model.configuration.why_not())
     is_known = told.basis and not matches and len(model.inputs) == 1
-    return match_of("features" if is_known or request.has_levels else "tensors", model)
+    return match_of("features" if is_known or request.has_normalization else "tensors", model)
 
 
-def _confirmed(model: Signature, request: Request) -> Match:
+def _confirmed(model: Signature, request: TaskRequest) -> Match:
     """Refuse a choice that the model's metadata contradicts."""
     name = full_name(request.app or "")
     is_judged = model.evidence.task and name in FAMILIES and name not in NEUTRAL

@@ -9,11 +9,11 @@ import numpy as np
 from jedic.apps.results import Mask
 from jedic.apps.tasks.application import Application, BatchOutputs
 from jedic.apps.tasks.detector import logit
-from jedic.apps.tasks.embedding import CLASS_MAP
+from jedic.apps.tasks.embedded import CLASS_MAP
 from jedic.apps.tasks.evidence import Signature, Tensors, are_scores
 from jedic.apps.tasks.graph_form import Nodes, Tail
 from jedic.apps.tasks.planes import best_planes, enlarge_classes
-from jedic.apps.tasks.preprocessing import Placement
+from jedic.apps.tasks.preprocessing import Letterbox
 from jedic.apps.tasks.task import ClassMap, Reading
 from jedic.arrays import Array
 
@@ -76,15 +76,15 @@ class Segment(Application):
         if not self._is_classes:
             self.classes = max(planes, 2)
 
-    def postprocess(self, placement: Placement, outputs: Tensors) -> Mask:
+    def postprocess(self, placement: Letterbox, outputs: Tensors) -> Mask:
         return self._mask(placement, BatchOutputs.of_row(outputs), 0)
 
     def postprocess_batch(
-        self, placements: Sequence[Placement], outputs: BatchOutputs
+        self, placements: Sequence[Letterbox], outputs: BatchOutputs
     ) -> list[Mask]:
         return [self._mask(placement, outputs, row) for row, placement in enumerate(placements)]
 
-    def _mask(self, placement: Placement, outputs: BatchOutputs, row: int) -> Mask:
+    def _mask(self, placement: Letterbox, outputs: BatchOutputs, row: int) -> Mask:
         own: Tensors | None = outputs.row(row)
         if self.task.embedding is not None and self._has_tail:
             # Its classes are for the input's pixels, so a picture of another size needs the logits.

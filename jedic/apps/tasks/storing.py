@@ -7,10 +7,10 @@ from typing import Any, Dict, List, Mapping, Optional, Sequence
 import msgspec
 
 from jedic import migrations
-from jedic.apps.tasks.embedding import Embedding
+from jedic.apps.tasks.app_options import typed
+from jedic.apps.tasks.embedded import Embedding
 from jedic.apps.tasks.evidence import Evidence, Signature
 from jedic.apps.tasks.families import FAMILIES
-from jedic.apps.tasks.options import typed
 from jedic.apps.tasks.preprocessing import Preprocessing
 from jedic.apps.tasks.task import Decoder, Outputs, Task
 from jedic.bundle.manifest import TASK, Manifest, TensorSpec
@@ -19,7 +19,7 @@ from jedic.errors import InputError
 
 class _Stored(msgspec.Struct):
     name: str
-    options: Dict[str, Any] = {}  # without levels, if those are not settled
+    options: Dict[str, Any] = {}  # without the normalization, if that is not settled
     names: List[str] = []
     facts: Evidence = msgspec.field(default_factory=Evidence)
     basis: str = ""

@@ -10,12 +10,12 @@ from jedic.apps.pixels import Image
 from jedic.apps.results import Detections
 from jedic.apps.tasks.application import BatchOutputs
 from jedic.apps.tasks.detector import Detector, corners, sigmoid, softmax
-from jedic.apps.tasks.embedding import USUAL_CANDIDATES
+from jedic.apps.tasks.embedded import USUAL_CANDIDATES
 from jedic.apps.tasks.evidence import Tensors
 from jedic.apps.tasks.faults import box_fault, score_fault
 from jedic.apps.tasks.graph_form import Candidates, Nodes, Tail, Tensor
 from jedic.apps.tasks.planes import paste_masks
-from jedic.apps.tasks.preprocessing import Placement
+from jedic.apps.tasks.preprocessing import Letterbox
 from jedic.apps.tasks.task import BoxTable, Part
 from jedic.arrays import Array
 from jedic.runtime.batches import Row
@@ -23,7 +23,7 @@ from jedic.runtime.batches import Row
 _SCORING = ("score", "objectness", "scores")  # the first that a table has bounds a row's scores
 
 
-class Span(NamedTuple):
+class ColumnSpan(NamedTuple):
     """Where a part lies."""
 
     output: str
@@ -39,7 +39,7 @@ class TableDetector(Detector):
     def setup(self) -> None:
         super().setup()
         table = self.decoder
-        self.parts: dict[str, Span] = {}
+        self.parts: dict[str, ColumnSpan] = {}
         self.prototypes: str | None = None  # the name of that output
         if not table.columns:
             raise self.model.mismatch(
@@ -106,7 +106,7 @@ class TableDetector(Detector):
         )
 
     def _completed(
-        self, found: Detections, placement: Placement, outputs: BatchOutputs, row: int
+        self, found: Detections, placement: Letterbox, outputs: BatchOutputs, row: int
     ) -> Detections:
         if self.prototypes is None:
             return found
@@ -142,7 +142,9 @@ class TableDetector(Detector):
             if part.name in self.parts:
                 raise self.model.mismatch(f"columns that name {part.name} only once")
             if part.name != "skip":
-                self.parts[part.name] = Span(output, width, slice(start, end), sizes, transposed)
+                self.parts[part.name] = ColumnSpan(
+                    output, width, slice(start, end), sizes, transposed
+                )
             start = end
 
     def rows(self, part: str) -> int:

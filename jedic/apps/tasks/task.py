@@ -9,9 +9,9 @@ from typing import Any, Literal, Mapping, NamedTuple, Tuple, Union
 import msgspec
 from msgspec.structs import asdict
 
-from jedic.apps.tasks.embedding import Embedding
+from jedic.apps.tasks.embedded import Embedding
 from jedic.apps.tasks.evidence import Signature
-from jedic.apps.tasks.preprocessing import LEVELS, PRESETS, Preprocessing
+from jedic.apps.tasks.preprocessing import NORMALIZATION, PRESETS, Preprocessing
 from jedic.errors import InputError, choose
 
 # The columns that each part takes, with an example where its name must say.
@@ -113,7 +113,9 @@ class Reading(NamedTuple):
     """One way to understand a model. A recogniser returns those that fit a `Signature`."""
 
     decoder: Decoder
-    preprocessing: Mapping[str, Any] = {}  # what all such models share; levels only if they do
+    preprocessing: Mapping[
+        str, Any
+    ] = {}  # what all such models share; normalization only if they do
     is_evident: bool = False  # it may be chosen although the user has not named it
 
 
@@ -126,7 +128,7 @@ class Task(msgspec.Struct, frozen=True, kw_only=True):
     decoder: Decoder
     own_options: Mapping[str, Any] = {}  # that a user's class adds
     is_built_in: bool = True
-    is_settled: bool = True  # otherwise nothing says what levels the model takes
+    is_settled: bool = True  # otherwise nothing says how its input is normalized
     basis: str = ""  # where the pre-processing came from, or why it is not settled
     names: tuple[str, ...] = ()
     embedding: Embedding | None = None
@@ -138,7 +140,9 @@ class Task(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def settled_options(self) -> dict[str, Any]:
-        return {key: x for key, x in self.options.items() if self.is_settled or key not in LEVELS}
+        return {
+            key: x for key, x in self.options.items() if self.is_settled or key not in NORMALIZATION
+        }
 
     def describe(self) -> str:
         """Return the line that tells the user how pixels become the input."""
@@ -157,7 +161,7 @@ def unknown_preprocessing(why: str) -> InputError:
         f"pictures cannot be prepared for this model, as {why}.",
         f"Say how it was trained with --preprocess: {', '.join(PRESETS)}, or its "
         "preprocessor_config.json or timm's config.json.",
-        "For other levels, give scale, mean and std with --app-option.",
+        "For another normalization, give scale, mean and std with --app-option.",
     )
 
 

@@ -11,7 +11,7 @@ import onnx_graphsurgeon as gs
 from jedic.bundle.draft import Draft
 from jedic.bundle.manifest import Manifest
 from jedic.bundle.report import Move
-from jedic.compiler.stages import describe_stages, write_stage
+from jedic.compiler.stage_files import describe_stages, write_stage
 from jedic.compiler.verification import record_self_test, run_stages
 from jedic.errors import JedicError
 from jedic.ir.nodes import layer_of

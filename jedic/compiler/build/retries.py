@@ -42,7 +42,7 @@ class StageBuilder:
         self._nodes = [node for node in graph.nodes if layer_of(node) is not None]
         if kind_of(blank.device) == "dla":
             for node, reason in distrusted_in_int8(graph, blank.stage):
-                self._lift(node, reason)
+                self._keep_in_fp16(node, reason)
             wide = (node.name for node in self._nodes if node.attrs.get(PRECISION) == "fp32")
             self.job = replace(blank, on_gpu=dict.fromkeys(wide, NO_FP32))
 
@@ -70,13 +70,13 @@ class StageBuilder:
         precision = self.job.stage.precision
         if in_int8 := [node for node in nodes if node.attrs.get(PRECISION, precision) == "int8"]:
             for node in in_int8:
-                self._lift(node, f"it does not build in INT8: {failure.reason}")
+                self._keep_in_fp16(node, f"it does not build in INT8: {failure.reason}")
         elif nodes:
             raise NodesRefused(reasons)
         else:
             raise JedicError(failure.message, "Try a larger --workspace, or another --precision.")
 
-    def _lift(self, node: gs.Node, reason: str) -> None:
+    def _keep_in_fp16(self, node: gs.Node, reason: str) -> None:
         node.attrs[PRECISION] = "fp16"
         self.lifts.append(Fallback(name=node.name, layers=[layer_of(node) or 0], reason=reason))
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from jedic.backends.backend import Job
-from jedic.backends.tensorrt.builder import TensorRT
+from jedic.backends.tensorrt.engine_builder import TensorRT
 from jedic.runtime.tensorrt.library import Library
 
 

@@ -21,7 +21,7 @@ class Probe(NamedTuple):
     exhausts: bool = False  # it uses something up on purpose, so its process serves no other
 
 
-class Comparison(NamedTuple):
+class Answer(NamedTuple):
     predicted: Facts
     found: Facts  # with TensorRT's "reason", if it gave one
 
@@ -33,7 +33,7 @@ class Comparison(NamedTuple):
         )
 
 
-def answer(question: str, compare: Callable[[], Comparison]) -> Facts:
+def answer(question: str, compare: Callable[[], Answer]) -> Facts:
     comparison = compare()
     return {"question": question, **comparison._asdict(), "agrees": comparison.agrees}
 

@@ -7,12 +7,12 @@ from typing import Any, Callable, Iterator, Tuple
 
 from jedic.doctor.probes import resources
 from jedic.doctor.probes.backends import WithFallback, WithoutFallback
-from jedic.doctor.probes.probe import Comparison, Probe, answer
-from jedic.doctor.probes.sketches import Sketch, sketch
-from jedic.doctor.probes.trials import Trial
+from jedic.doctor.probes.probe import Answer, Probe, answer
+from jedic.doctor.probes.sketches import ProbeModel, sketch
+from jedic.doctor.probes.trials import Experiment
 from jedic.targets import Target
 
-Question = Tuple[str, str, Callable[[], Comparison]]  # its id, its words, and how to ask it
+Question = Tuple[str, str, Callable[[], Answer]]  # its id, its words, and how to ask it
 
 _MIDDLE = "gpu:dla:gpu@tensor:a,tensor:b"
 _SAME = "<pads = [1, 1, 1, 1]>"
@@ -33,13 +33,13 @@ _TIMED = {
 }
 
 
-def _between(body: str, **tensors: Any) -> Sketch:
+def _between(body: str, **tensors: Any) -> ProbeModel:
     """Nodes from `a` to `b`. The GPU's layer on each side is the same, so that it is timed once."""
     body = f"a = Conv(x, first) {body} y = Conv(b, last)"
     return sketch(body, (1, 32, 16, 16), first=(32, 32, 1, 1), last=(32, 32, 1, 1), **tensors)
 
 
-def _block(inner: str, size: int) -> Sketch:
+def _block(inner: str, size: int) -> ProbeModel:
     used = _HALF if "Slice" in inner else {}
     body = f"c = Conv {_SAME} (x, w) {inner} y = Conv(d, v)"
     return sketch(body, (1, 64, size, size), w=(64, 64, 3, 3), v=(64, 64, 1, 1), **used)
@@ -91,7 +91,7 @@ def _of_the_gpu() -> Iterator[Question]:
         yield (
             f"gpu-{precision}",
             "Do these CUDA bindings work with this driver, and does a plan run as a CUDA graph?",
-            Trial(_between("b = Relu(a)"), "gpu", precision),
+            Experiment(_between("b = Relu(a)"), "gpu", precision),
         )
     yield "mapped-memory", "Does the CPU cache mapped memory?", resources.mapped_memory
     yield "alignment", "Is every allocation aligned as TensorRT demands?", resources.alignment
@@ -99,7 +99,7 @@ def _of_the_gpu() -> Iterator[Question]:
 
 def _of_the_dla() -> Iterator[Question]:
     for precision in _PRECISIONS:
-        middle = partial(Trial, split=_MIDDLE, precision=precision)
+        middle = partial(Experiment, split=_MIDDLE, precision=precision)
         yield (
             f"dla-{precision}",
             "Does this TensorRT run the precision on the DLA, and does a GPU plan take its format?",
@@ -123,14 +123,14 @@ def _of_the_dla() -> Iterator[Question]:
         yield (
             f"speed-of-{name.lower()}",
             f"How long do two INT8 convolutions take with {name} between them?",
-            Trial(_block(inner, 64), precision="int8", timed=True),
+            Experiment(_block(inner, 64), precision="int8", timed=True),
         )
     for sram, streams in ((1024, 1), (1024, 2), (512, 1), (512, 2)):
         options = {"dla_sram": sram, "streams": streams}
         yield (
             f"sram-{sram}-contexts-{streams}",
             "What do a second context, and half of the SRAM, do to a stage's time?",
-            Trial(_block(_TIMED["Relu"], 64), precision="int8", timed=True, options=options),
+            Experiment(_block(_TIMED["Relu"], 64), precision="int8", timed=True, options=options),
         )
 
 
@@ -141,12 +141,12 @@ def _of_int8() -> Iterator[Question]:
         yield (
             f"image-padding-{pad}",
             "Does an image enter as DLA_HWC4, and is an INT8 convolution right with this padding?",
-            Trial(sketch(body, (1, 3, 16, 16), **weights), _MIDDLE, "int8"),
+            Experiment(sketch(body, (1, 3, 16, 16), **weights), _MIDDLE, "int8"),
         )
     for name, inner in _ACTIVATIONS.items():
         for scales, shared in (("own-scales", False), ("one-scale", True)):
             yield (
                 f"{name.lower()}-{scales}",
                 f"Which is closer in {name}: a scale for each factor of a product, or just one?",
-                Trial(_block(inner, 8), precision="int8", one_scale_for_products=shared),
+                Experiment(_block(inner, 8), precision="int8", one_scale_for_products=shared),
             )

@@ -10,14 +10,14 @@ import numpy as np
 from jedic.arrays import Array
 from jedic.bundle.reader import Bundle
 from jedic.doctor.probes.backends import Probing
-from jedic.doctor.probes.probe import Comparison, Facts, rounded
-from jedic.doctor.probes.sketches import Sketch
+from jedic.doctor.probes.probe import Answer, Facts, rounded
+from jedic.doctor.probes.sketches import ProbeModel
 from jedic.doctor.probes.trials import compiled, measure
 from jedic.errors import JedicError
 from jedic.runtime.cuda.api import open_cuda
-from jedic.runtime.cuda.arrays import Heap, pinned_array
-from jedic.runtime.cuda.driver import CudaDriver
-from jedic.runtime.loadables import LIMIT
+from jedic.runtime.cuda.cuda_driver import CudaDriver
+from jedic.runtime.cuda.memory import Heap, pinned_array
+from jedic.runtime.dla_ledger import LIMIT
 from jedic.runtime.programs import StreamProgram
 from jedic.runtime.stepping import run_stage
 
@@ -28,7 +28,7 @@ _UNCACHED_FACTOR = 3
 _TIMEOUT = 30.0
 
 
-def mapped_memory() -> Comparison:
+def mapped_memory() -> Answer:
     """Post-processing reads results in place, which is only wise if the CPU caches them."""
     mapped = _gigabytes_a_second(pinned_array(open_cuda(), [_CACHED_BYTES], "uint8", _CACHED_BYTES))
     plain = _gigabytes_a_second(np.ones(_CACHED_BYTES, np.uint8))
@@ -37,10 +37,10 @@ def mapped_memory() -> Comparison:
         "mapped_gb_s": mapped,
         "plain_gb_s": plain,
     }
-    return Comparison({"cached": True}, found)
+    return Answer({"cached": True}, found)
 
 
-def alignment() -> Comparison:
+def alignment() -> Answer:
     cuda = open_cuda()
     pinned = [pinned_array(cuda, [size], "uint8", size) for size in _ODD_SIZES]
     with closing(Heap(cuda)) as heap:
@@ -49,19 +49,19 @@ def alignment() -> Comparison:
             "mapped": [cuda.mapped_address(array.ctypes.data) for array in pinned],
         }
     found = {kind: all(x % _ALIGNMENT == 0 for x in own) for kind, own in addresses.items()}
-    return Comparison(dict.fromkeys(found, True), found)
+    return Answer(dict.fromkeys(found, True), found)
 
 
-def second_core(model: Sketch) -> Comparison:
+def second_core(model: ProbeModel) -> Answer:
     estimated, measured = [], []
     for split, streams in (("dla0", 2), ("dla0+dla1", 4)):
         with compiled(model.graph(), [], [], split=split, streams=streams) as bundle:
             estimated.append(bundle.manifest.report.estimated_fps or 0)
             measured.append(measure(bundle, None).fps)
-    return Comparison(*({"speedup": rounded(two / one)} for one, two in (estimated, measured)))
+    return Answer(*({"speedup": rounded(two / one)} for one, two in (estimated, measured)))
 
 
-def limit_on_loadables(model: Sketch, what: str) -> Comparison:
+def limit_on_loadables(model: ProbeModel, what: str) -> Answer:
     """Run as many "engines", or "contexts" of one engine, as the limit allows, and one more."""
     predicted = {f"runs_{count}": count <= LIMIT for count in (LIMIT, LIMIT + 1)}
     found: Facts = {}
@@ -73,7 +73,7 @@ def limit_on_loadables(model: Sketch, what: str) -> Comparison:
                 found.update({f"runs_{count}": False, "reason": error.message})
                 break
             found[f"runs_{count}"] = True
-    return Comparison(predicted, found)
+    return Answer(predicted, found)
 
 
 def _run_on_each(bundle: Bundle, engines: int, contexts: int) -> None:

@@ -8,7 +8,7 @@ from typing import Iterator
 
 from jedic.doctor.probes.probe import Probe, answer
 from jedic.doctor.probes.sketches import sketch
-from jedic.doctor.probes.trials import Trial
+from jedic.doctor.probes.trials import Experiment
 
 MISH = "s = Softplus(x) t = Tanh(s) y = Mul(x, t)"
 
@@ -65,8 +65,12 @@ def rewrite_probes() -> Iterator[Probe]:
     for name, model in PATTERNS.items():
         stem = re.sub(r"\W+", "-", name.lower())
         for form, question, trial in (
-            ("needed", "does the DLA take the model without it?", Trial(model, as_written=True)),
-            ("fp16", "does the DLA take its result, and compute it rightly?", Trial(model)),
-            ("int8", "does that hold in INT8?", Trial(model, precision="int8")),
+            (
+                "needed",
+                "does the DLA take the model without it?",
+                Experiment(model, as_written=True),
+            ),
+            ("fp16", "does the DLA take its result, and compute it rightly?", Experiment(model)),
+            ("int8", "does that hold in INT8?", Experiment(model, precision="int8")),
         ):
             yield Probe("rewrites", f"{stem}-{form}", partial(answer, f"{name}: {question}", trial))

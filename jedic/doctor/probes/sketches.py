@@ -20,7 +20,7 @@ IMAGE = (1, 8, 16, 16)
 INPUTS = ("x", "z")
 
 
-class Sketch(NamedTuple):
+class ProbeModel(NamedTuple):
     """The inputs are `x` and `z`, and the outputs `y`, `y1` and so on.
 
     A tuple in `tensors` is a shape: an input's, or that of seeded weights. All else is a value.
@@ -52,8 +52,8 @@ class Sketch(NamedTuple):
             return load(path)
 
 
-def sketch(body: str, x: tuple[int, ...] = IMAGE, **tensors: Any) -> Sketch:
-    return Sketch(body, {"x": x, **tensors})
+def sketch(body: str, x: tuple[int, ...] = IMAGE, **tensors: Any) -> ProbeModel:
+    return ProbeModel(body, {"x": x, **tensors})
 
 
 def _weights(shape: tuple[int, ...], seed: int) -> Array:

@@ -8,7 +8,7 @@ from typing import Iterator, NamedTuple
 from jedic.board.jetson import power_mode
 from jedic.compiler import preparation
 from jedic.compiler.compilation import Compilation
-from jedic.doctor.probes.probe import SOURCE, Comparison, Facts, Probe
+from jedic.doctor.probes.probe import SOURCE, Answer, Facts, Probe
 from jedic.doctor.probes.trials import compiled, estimated_ms, measured_ms, placement, set_ranges
 from jedic.ir.nodes import writes
 from jedic.mapping import kind_of
@@ -19,16 +19,16 @@ _RANGE = 8.0  # of every tensor: the results are not looked at
 _SECONDS = 1800  # TensorRT times each of a GPU's kernels for each layer
 
 
-class Network(NamedTuple):
+class TimedNetwork(NamedTuple):
     name: str  # as the table of published timings has it
     model: str
     size: int = 416
 
 
 NETWORKS = (
-    Network("yolov2 (ReLU)", "yolov2-relu"),
-    Network("yolov3 (ReLU)", "yolov3-relu"),
-    Network("yolov4", "yolov4"),
+    TimedNetwork("yolov2 (ReLU)", "yolov2-relu"),
+    TimedNetwork("yolov3 (ReLU)", "yolov3-relu"),
+    TimedNetwork("yolov4", "yolov4"),
 )
 
 
@@ -42,7 +42,7 @@ def timing_probes(target: Target, tensorrt: str) -> Iterator[Probe]:
                 yield Probe("timings", f"{network.model}-{device}-{precision}", run, _SECONDS)
 
 
-def _timing(network: Network, device: str, precision: str, board: str, tensorrt: str) -> Facts:
+def _timing(network: TimedNetwork, device: str, precision: str, board: str, tensorrt: str) -> Facts:
     shape = [3, network.size, network.size]
     with compiled(
         load(f"zoo:{network.model}", input_shape=(1, *shape)),
@@ -68,7 +68,7 @@ def _timing(network: Network, device: str, precision: str, board: str, tensorrt:
         "stages": ["+".join(stage.devices) for stage in manifest.stages],
         "placement": placement(manifest) if device == "dla" else None,
         "predicted_ms": predicted,
-        "agrees": Comparison({"ms": predicted}, {"ms": found}).agrees,
+        "agrees": Answer({"ms": predicted}, {"ms": found}).agrees,
     }
 
 

@@ -19,15 +19,15 @@ from jedic.compiler import passes, preparation
 from jedic.compiler.build.layouts import choose_layouts, find_images
 from jedic.compiler.build.retries import Unbuildable
 from jedic.compiler.compilation import Compilation, Pass
-from jedic.compiler.driver import compile
+from jedic.compiler.compiling import compile
 from jedic.compiler.verification import run_stages
 from jedic.doctor.probes.backends import Probing, name_of
-from jedic.doctor.probes.probe import Comparison, Facts, rounded
-from jedic.doctor.probes.sketches import Sketch
+from jedic.doctor.probes.probe import Answer, Facts, rounded
+from jedic.doctor.probes.sketches import ProbeModel
 from jedic.ir import Graph
 from jedic.ir.nodes import STAGE, is_float, reads, writes
 from jedic.passes.dla.rules import refusal
-from jedic.passes.int8.cache import RangeTable
+from jedic.passes.int8.range_table import RangeTable
 from jedic.passes.int8.scheme import apply_scheme, choose_scheme, int8_rules
 from jedic.runtime.pipeline import Pipeline
 
@@ -37,10 +37,10 @@ _SPREAD = 3  # of the inputs, to reach past a ReLU6's limit and a sigmoid's slop
 
 
 @dataclass(frozen=True)
-class Trial:
+class Experiment:
     """Every layer gets the trial's precision. Calibration and the comparison use one frame."""
 
-    model: Sketch
+    model: ProbeModel
     split: str = "dla"
     precision: str = "fp16"
     as_written: bool = False  # the DLA is offered every layer, whatever the rules say
@@ -49,7 +49,7 @@ class Trial:
     backend: type[Probing] = Probing
     options: Mapping[str, Any] = field(default_factory=dict)  # more of `compile`'s
 
-    def __call__(self) -> Comparison:
+    def __call__(self) -> Answer:
         graph, random = self.model.graph(), np.random.default_rng(0)
         frame = {t.name: random.normal(0, _SPREAD, t.shape).astype(t.dtype) for t in graph.inputs}
         expected = graph.run(frame)
@@ -74,9 +74,9 @@ class Trial:
                 layer_precision={f"0-{len(graph.layers) - 1}": self.precision},
                 **self.options,
             ) as bundle:
-                return Comparison(predicted, self._observe(bundle, frame, expected))
+                return Answer(predicted, self._observe(bundle, frame, expected))
         except Unbuildable as error:
-            return Comparison(predicted, {"on_dla": False, "reason": error.message})
+            return Answer(predicted, {"on_dla": False, "reason": error.message})
 
     def _predict(
         self, c: Compilation, frame: Mapping[str, Array], expected: Mapping[str, Array]

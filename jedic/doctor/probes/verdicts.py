@@ -8,8 +8,8 @@ from typing import Any, Iterator
 import onnx
 
 from jedic.doctor.probes.probe import SOURCE, Facts, Probe
-from jedic.doctor.probes.sketches import IMAGE, INPUTS, Sketch, sketch
-from jedic.doctor.probes.trials import Trial
+from jedic.doctor.probes.sketches import IMAGE, INPUTS, ProbeModel, sketch
+from jedic.doctor.probes.trials import Experiment
 from jedic.ir.graph import OPSET
 from jedic.targets import Dla
 
@@ -17,7 +17,7 @@ _WIDE = (1, 8, 40, 40)
 _CHANNELS = (1, 8, 1, 1)
 
 
-def _node(op: str, x: tuple[int, ...], operands: dict[str, Any], **attrs: Any) -> Sketch:
+def _node(op: str, x: tuple[int, ...], operands: dict[str, Any], **attrs: Any) -> ProbeModel:
     """An operand that is None is left out."""
     settings = ", ".join(f"{key} = {value!r}".replace("'", '"') for key, value in attrs.items())
     inputs = ", ".join(["x", *("" if value is None else n for n, value in operands.items())])
@@ -26,34 +26,34 @@ def _node(op: str, x: tuple[int, ...], operands: dict[str, Any], **attrs: Any) -
     return sketch(f"{outputs} = {op} {f'<{settings}>' if attrs else ''} ({inputs})", x, **given)
 
 
-def _unary(op: str, x: tuple[int, ...] = IMAGE, **attrs: Any) -> Sketch:
+def _unary(op: str, x: tuple[int, ...] = IMAGE, **attrs: Any) -> ProbeModel:
     return _node(op, x, {}, **attrs)
 
 
-def _binary(op: str, x: tuple[int, ...] = IMAGE, **operand: Any) -> Sketch:
+def _binary(op: str, x: tuple[int, ...] = IMAGE, **operand: Any) -> ProbeModel:
     return _node(op, x, operand)
 
 
-def _conv(size: int, x: tuple[int, ...] = _WIDE, op: str = "Conv", **attrs: Any) -> Sketch:
+def _conv(size: int, x: tuple[int, ...] = _WIDE, op: str = "Conv", **attrs: Any) -> ProbeModel:
     weights = (8, x[1] // attrs.get("group", 1), size, size)
     return _node(op, x, {"w": weights}, kernel_shape=[size, size], **attrs)
 
 
-def _deconv(size: int, **attrs: Any) -> Sketch:
+def _deconv(size: int, **attrs: Any) -> ProbeModel:
     return _conv(size, (1, 8, 4, 4), "ConvTranspose", **attrs)
 
 
-def _pool(op: str, size: int, **attrs: Any) -> Sketch:
+def _pool(op: str, size: int, **attrs: Any) -> ProbeModel:
     return _unary(op, _WIDE, kernel_shape=[size, size], **attrs)
 
 
-def _resize(scale: float, mode: str, grid: str, **attrs: Any) -> Sketch:
+def _resize(scale: float, mode: str, grid: str, **attrs: Any) -> ProbeModel:
     operands = {"region": None, "scales": [1.0, 1.0, float(scale), float(scale)]}
     attrs.update(mode=mode, coordinate_transformation_mode=grid)
     return _node("Resize", (1, 8, 4, 4), operands, **attrs)
 
 
-def _slice(axis: int, step: int = 1, x: tuple[int, ...] = IMAGE) -> Sketch:
+def _slice(axis: int, step: int = 1, x: tuple[int, ...] = IMAGE) -> ProbeModel:
     return _node("Slice", x, {"starts": [1], "ends": [5], "axes": [axis], "steps": [step]})
 
 
@@ -168,8 +168,8 @@ def verdict_probes(dla: Dla, tensorrt: str) -> Iterator[Probe]:
             yield Probe("verdicts", f"{dla.name}-{name}-{precision}", run)
 
 
-def _verdict(model: Sketch, precision: str, dla: str, tensorrt: str) -> Facts:
-    comparison = Trial(model, precision=precision, as_written=True)()
+def _verdict(model: ProbeModel, precision: str, dla: str, tensorrt: str) -> Facts:
+    comparison = Experiment(model, precision=precision, as_written=True)()
     predicted, found = comparison
     accepted = found.get("loadables", 0) > 0
     return {
@@ -189,7 +189,7 @@ def _verdict(model: Sketch, precision: str, dla: str, tensorrt: str) -> Facts:
     }
 
 
-def _describe(model: Sketch) -> Facts:
+def _describe(model: ProbeModel) -> Facts:
     graph = model.model().graph
     (node,) = graph.node
     shapes = {x.name: list(x.dims) for x in graph.initializer}

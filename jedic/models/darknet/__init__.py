@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from pathlib import Path
 
-from jedic.apps.tasks.names import read_names
+from jedic.apps.tasks.class_names import read_names
 from jedic.errors import InputError
 from jedic.ir import Graph
 from jedic.models.darknet.cfg import read_cfg

@@ -15,14 +15,17 @@ from jedic.ir.graph import CONFIGURATION, Origin
 from jedic.ir.nodes import is_static
 from jedic.ir.wire import own_copy, read_model
 from jedic.models.declared import is_fixed
-from jedic.models.input_shapes import Shapes, fix_inputs
+from jedic.models.input_shapes import InputShapes, fix_inputs
+from jedic.models.onnx.disputed_windows import settle_windows
 from jedic.models.onnx.opset import convert_opset
 from jedic.models.onnx.reading import import_graph
-from jedic.models.onnx.windows import settle_windows
 
 
 def load_onnx(
-    source: Path | onnx.ModelProto, shapes: Shapes, batch: int | None, named: Configuration | None
+    source: Path | onnx.ModelProto,
+    shapes: InputShapes,
+    batch: int | None,
+    named: Configuration | None,
 ) -> Graph:
     """A `named` configuration takes the place of one beside the model's file."""
     path = source if isinstance(source, Path) else None
@@ -63,7 +66,7 @@ def proto_name(model: onnx.ModelProto) -> str:
     return str(model.graph.name) if re.fullmatch(r"\w[\w.-]{0,99}", model.graph.name) else "model"
 
 
-def _trained_shape(graph: Graph, configuration: Configuration) -> Shapes:
+def _trained_shape(graph: Graph, configuration: Configuration) -> InputShapes:
     """Give a picture whose height and width are open the size that its processor makes."""
     shape = [*(graph.inputs[0].shape or ())] if graph.inputs else []
     if configuration.size is None or len(shape) != 4 or any(map(is_fixed, shape[2:])):

@@ -7,9 +7,9 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from jedic.ir import OPSET, Graph
-from jedic.ir.export import GRID_MODES, export_type
 from jedic.ir.nodes import attributes, constant, is_static, operand
 from jedic.ir.shapes import find_schema
+from jedic.ir.to_onnx import GRID_MODES, export_type
 
 # Attributes that opset 17 lacks, and the values with which they change nothing.
 _NEUTRAL = {

@@ -49,8 +49,8 @@ def refusal(node: gs.Node, dla: Dla) -> str | None:
 def int8_refusal(node: gs.Node, dla: Dla) -> str | None:
     """Return why a node that the DLA takes should run in FP16 there, or None.
 
-    JEDI's src/onnx_model.cc lifts these on every board. NVIDIA runs ResNet-50's stem in INT8 on
-    Orin, so they are lifted only where FP16 costs little.
+    JEDI's src/onnx_model.cc keeps these in FP16 always. NVIDIA runs ResNet-50's stem in INT8 on
+    Orin, so they leave INT8 only where FP16 costs little.
     """
     if not dla.slow_fp16 and is_op(node, "Conv") and max(window_of(node).pads) >= 3:
         return "in INT8, a convolution with a padding of 3 or more has lost accuracy on a DLA"

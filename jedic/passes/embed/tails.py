@@ -6,7 +6,7 @@ from typing import Callable
 
 import onnx_graphsurgeon as gs
 
-from jedic.apps.tasks import embedding as names
+from jedic.apps.tasks import embedded as names
 from jedic.apps.tasks.graph_form import Candidates, Tail
 from jedic.ir import Builder, Graph
 from jedic.ir.nodes import is_op, producer

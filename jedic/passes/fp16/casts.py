@@ -9,7 +9,6 @@ import onnx
 import onnx_graphsurgeon as gs
 
 from jedic.ir import Graph
-from jedic.ir.export import opset_for
 from jedic.ir.names import all_tensors
 from jedic.ir.nodes import (
     OWN_OPSET,
@@ -24,6 +23,7 @@ from jedic.ir.nodes import (
     walk,
 )
 from jedic.ir.shapes import ShapeInference, find_schema
+from jedic.ir.to_onnx import opset_for
 from jedic.passes.fp16.overflows import FP16_MAX
 
 _FP16_SCALES_OPSET = 19  # every TensorRT that is strongly typed parses it

@@ -17,16 +17,15 @@ from jedic.ir.observing import evaluate
 from jedic.ir.probes import fragile_tensors
 from jedic.ir.work import macs
 from jedic.passes.int8.accuracy import noise_budget
-from jedic.passes.int8.bounds import SIGMOID_RANGE, with_derived_ranges
-from jedic.passes.int8.cache import RangeTable
+from jedic.passes.int8.channel_statistics import ChannelStatistics, gather, observe, require_finite
 from jedic.passes.int8.channels import FIXED, ChannelGroups, freed_by, obstacles, scale_channels
 from jedic.passes.int8.equalization import Equalization, Equalizer
 from jedic.passes.int8.histograms import METHODS, Histogram
 from jedic.passes.int8.importance import head_results
 from jedic.passes.int8.leaky import negate_channels, negative_channels
+from jedic.passes.int8.range_table import SIGMOID_RANGE, RangeTable, with_derived_ranges
 from jedic.passes.int8.samples import Sample, SampleReader, augmented, identities, spread
 from jedic.passes.int8.scheme import DeviceOf, rounded_tensors
-from jedic.passes.int8.statistics import Statistics, gather, observe, require_finite
 
 _FRAMES = 8, 80  # the fewest and most, with augmentations, that weights are reconstructed on
 _MACS = 1e11  # between those, as many as this work pays for
@@ -107,11 +106,11 @@ class Calibrator:
         return graph
 
     @cached_property
-    def _statistics(self) -> list[Statistics]:
+    def _statistics(self) -> list[ChannelStatistics]:
         return [gather(self._graph, self._reader, shown) for shown in self._shown]
 
     @cached_property
-    def _whole(self) -> Statistics:
+    def _whole(self) -> ChannelStatistics:
         graph, whole = self._graph, reduce(_merged, self._statistics)
         require_finite(graph, whole, rounded := rounded_tensors(graph, self._device_of))
         _refuse_all_zeros(whole, [t.name for t in graph.inputs if t.name in rounded] or rounded)
@@ -190,11 +189,11 @@ def _combined(first: Mapping[str, Array], second: Mapping[str, Array]) -> dict[s
     return {**first, **{name: factors * first.get(name, 1) for name, factors in second.items()}}
 
 
-def _merged(first: Statistics, second: Statistics) -> Statistics:
+def _merged(first: ChannelStatistics, second: ChannelStatistics) -> ChannelStatistics:
     return {name: channels.merged(second[name]) for name, channels in first.items()}
 
 
-def _refuse_all_zeros(statistics: Statistics, names: Collection[str]) -> None:
+def _refuse_all_zeros(statistics: ChannelStatistics, names: Collection[str]) -> None:
     if names and not any(statistics[name].peaks.any() for name in names if name in statistics):
         raise InputError(
             f"the calibration samples give only zeros in {listed(names, 3)}.",

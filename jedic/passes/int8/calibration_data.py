@@ -10,7 +10,7 @@ from jedic.errors import InputError
 from jedic.ir import Graph
 from jedic.ir.layers import after_merging
 from jedic.options import Options
-from jedic.passes.int8.cache import RangeTable, check_table_fits, read_table
+from jedic.passes.int8.range_table import RangeTable, check_table_fits, read_table
 from jedic.passes.int8.samples import Sample, SampleReader, Workbench
 from jedic.passes.outline import Outline
 from jedic.runtime.host.sessions import CannotLoad

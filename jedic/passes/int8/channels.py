@@ -14,7 +14,7 @@ import onnx_graphsurgeon as gs
 
 from jedic.arrays import Array
 from jedic.ir import Graph
-from jedic.ir.activations import activation_ending_at
+from jedic.ir.activation_curves import activation_ending_at
 from jedic.ir.affine import as_affine, scale_and_shift
 from jedic.ir.nodes import (
     PRECISION,
@@ -29,8 +29,8 @@ from jedic.ir.nodes import (
     reads,
     writes,
 )
+from jedic.passes.int8.layer_weights import LayerWeights, along, kernel_of
 from jedic.passes.int8.scheme import DeviceOf, is_learned, trunk
-from jedic.passes.int8.weights import Kernel, along, kernel_of
 
 FIXED = 0  # the group of channels whose factor must stay 1
 
@@ -209,7 +209,7 @@ class ChannelGroups:
         self.count = len(kinds)
 
 
-def channel_kernel(node: gs.Node) -> Kernel | None:
+def channel_kernel(node: gs.Node) -> LayerWeights | None:
     """Return a node's weights, if they lead from its input's channels to its output's."""
     kernel = kernel_of(node)
     if kernel is None or not all(map(has_channels, (node.inputs[0], node.outputs[0]))):

@@ -13,7 +13,7 @@ from jedic.ir.nodes import attributes, constant, is_op, layer_of, operand, produ
 from jedic.limits import INT8_LEVELS
 from jedic.passes.int8.dynamic import DYNAMIC, undo_dynamic_quantization
 from jedic.passes.int8.qdq import WEIGHTS_ON_GRID
-from jedic.passes.int8.scheme import MOVES_VALUES, is_weighted
+from jedic.passes.int8.scheme import BOUNDED, MOVES_VALUES, is_weighted
 from jedic.passes.simplify import simplify
 from jedic.passes.simplify.folding import fold_constants, remove_identities
 
@@ -40,7 +40,6 @@ _FUSED = {
     "QLinearSigmoid": _Fused("Sigmoid", (0,), 3),
     "QLinearSoftmax": _Fused("Softmax", (0,), 3),
 }
-_BOUNDED = ("Clip", "HardSigmoid", "Sigmoid", "Softmax", "Tanh")
 _QDQ = ("QuantizeLinear", "DequantizeLinear")
 
 
@@ -209,7 +208,7 @@ def _clamped(new: Builder, node: gs.Node) -> gs.Tensor:
     """
     x, whole = node.inputs[0], np.iinfo(node.outputs[0].dtype)
     origin = _origin(x)
-    if not _scalar_parameters(node) or origin is None or is_op(origin, *_BOUNDED):
+    if not _scalar_parameters(node) or origin is None or is_op(origin, *BOUNDED):
         return x
     scale, zero = node.inputs[1].values.item(), int(_zero_point(node))
     low, high = (whole.min - zero) * scale, (whole.max - zero) * scale

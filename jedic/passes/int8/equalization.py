@@ -18,6 +18,7 @@ from jedic.disjoint_sets import DisjointSets
 from jedic.ir import Graph
 from jedic.ir.nodes import elements, is_op, producer
 from jedic.limits import INT8_LEVELS
+from jedic.passes.int8.channel_statistics import VALUES, ChannelStatistics
 from jedic.passes.int8.channels import (
     FIXED,
     ChannelGroups,
@@ -28,16 +29,14 @@ from jedic.passes.int8.channels import (
     obstacles,
 )
 from jedic.passes.int8.importance import Curve, Importance, head_results, slopes
-from jedic.passes.int8.scheme import DeviceOf, is_learned, rounded_tensors, shared_scales
-from jedic.passes.int8.statistics import VALUES, Statistics
+from jedic.passes.int8.scheme import BOUNDED, DeviceOf, is_learned, rounded_tensors, shared_scales
 
 _OCTAVE = 6  # points of the grid
 _LIMITS = 2.0 ** (np.arange(-16 * _OCTAVE, 17 * _OCTAVE) / _OCTAVE)
 _EXPONENTS = np.arange(-6 * _OCTAVE, 8 * _OCTAVE + 1)  # in points
 _MULTIPLES = 2.0 ** (_EXPONENTS / _OCTAVE)
 _ROUNDS = 4
-_FLAT_POSITIONS = 2000  # in a map of this size, rounding does twice the harm of independent noise
-_BOUNDED = ("Clip", "HardSigmoid", "Sigmoid", "Softmax", "Tanh")
+_FLAT_POSITIONS = 2000  # in a map of this size, rounding costs twice what independent noise does
 _MOST_HEADROOM, _HEADROOM_FOR_ONE_ANSWER = 1.25, 3.0
 _WAKING = 0.05  # of the frames, in which a quiet channel may be as loud as the others somewhere
 
@@ -61,7 +60,7 @@ class _Product(NamedTuple):
 
 
 class Equalizer:
-    def __init__(self, graph: Graph, device_of: DeviceOf, statistics: Statistics) -> None:
+    def __init__(self, graph: Graph, device_of: DeviceOf, statistics: ChannelStatistics) -> None:
         self._graph, self._device_of, self._statistics = graph, device_of, statistics
         # A sample then shows one thing, where it shows a detector dozens.
         self._gives_one_answer = all(_positions(head) == 1 for head in head_results(graph))
@@ -185,7 +184,7 @@ class Equalizer:
 
     def _headroom(self, tensor: gs.Tensor) -> float:
         """Unseen images go beyond what was seen, the more so the fewer positions a channel has."""
-        if (source := producer(tensor)) is None or is_op(source, *_BOUNDED):
+        if (source := producer(tensor)) is None or is_op(source, *BOUNDED):
             return 1.0
         most = _HEADROOM_FOR_ONE_ANSWER if self._gives_one_answer else _MOST_HEADROOM
         return min(1 + 6.5 / math.sqrt(_positions(tensor)), most)

@@ -20,7 +20,7 @@ _STEP = 0.15  # of the noise that is left; the check could not tell a smaller on
 _OF_THE_WORK = 0.5  # the least that FP16 is taken to add, as it has half of INT8's peak rate
 _NONE: frozenset[int] = frozenset()
 
-Work = Mapping[int, float]  # the share of the multiply-adds in each INT8 layer with weights
+WorkShares = Mapping[int, float]  # the share of the multiply-adds in each INT8 layer with weights
 
 
 class OverBudget(JedicError):
@@ -48,12 +48,12 @@ class _Offer(NamedTuple):
 
 
 def _ranked(
-    sensitivities: Sequence[Sensitivity], prices: Prices, working: Work
+    sensitivities: Sequence[Sensitivity], prices: Prices, working: WorkShares
 ) -> list[frozenset[int]]:
     """Return sets of layers, best first. Each is one source's cure, or the start of the network."""
 
     def cost(layers: Collection[int]) -> float:
-        """A small network waits for its launches, so by time alone all of it would be a bargain."""
+        """A small network waits for its launches, so by time alone all of it would seem cheap."""
         return max(prices.cost(layers), _OF_THE_WORK * sum(working.get(x, 0) for x in layers))
 
     offers = [
@@ -83,7 +83,7 @@ def _longer_starts(
 
 
 def cheap_fallback(
-    sensitivities: Sequence[Sensitivity], prices: Prices, working: Work, harmless: float
+    sensitivities: Sequence[Sensitivity], prices: Prices, working: WorkShares, harmless: float
 ) -> frozenset[int]:
     """Return the layers whose fallback is worth it even within the budget.
 
@@ -107,7 +107,7 @@ def least_fallback(
     measure: Callable[[frozenset[int]], Accuracy],
     sensitivities: Sequence[Sensitivity],
     prices: Prices,
-    working: Work,
+    working: WorkShares,
 ) -> frozenset[int]:
     """Return the fewest of the best offers that meet the budget, by doubling and then bisecting.
 

@@ -63,7 +63,7 @@ def _percentile(histogram: Histogram) -> float:
 
 
 def _least_squared_error(histogram: Histogram) -> float:
-    """Equalization the error of clipping against that of rounding."""
+    """Balance the error of clipping against that of rounding."""
     used = np.flatnonzero(histogram.counts)
     values, counts = (used + 0.5) * histogram.width, histogram.counts[used]
     ranges = histogram.largest * np.geomspace(1 / 32, 1, 96)[:, None]

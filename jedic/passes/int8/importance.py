@@ -14,9 +14,10 @@ import onnx_graphsurgeon as gs
 
 from jedic.arrays import Array
 from jedic.ir import Graph
-from jedic.ir.activations import sigmoid
+from jedic.ir.activation_curves import sigmoid
 from jedic.ir.affine import as_affine
 from jedic.ir.nodes import constant, elements, is_op, producer, reads, writes
+from jedic.passes.int8.channel_statistics import VALUES, ChannelStatistics
 from jedic.passes.int8.channels import (
     channel_axis,
     channel_count,
@@ -25,7 +26,6 @@ from jedic.passes.int8.channels import (
     wires,
 )
 from jedic.passes.int8.scheme import is_learned, output_heads
-from jedic.passes.int8.statistics import VALUES, Statistics
 
 Curve = Callable[[Array], Array]
 
@@ -55,7 +55,7 @@ def head_results(graph: Graph) -> list[gs.Tensor]:
 class Importance:
     """All heads count the same, so that a large one cannot drown a small one."""
 
-    def __init__(self, graph: Graph, statistics: Statistics) -> None:
+    def __init__(self, graph: Graph, statistics: ChannelStatistics) -> None:
         self._statistics = statistics
         self.paths: dict[str, list[Path]] = {name: [] for name in statistics}
         heads = [tensor for tensor in head_results(graph) if tensor.name in statistics]

@@ -14,10 +14,10 @@ import onnx_graphsurgeon as gs
 from jedic.arrays import Array
 from jedic.ir import Graph
 from jedic.ir.nodes import producer
+from jedic.passes.int8.channel_statistics import observe
 from jedic.passes.int8.channels import channel_axis, channel_count, channel_kernel
 from jedic.passes.int8.samples import Sample, SampleReader
 from jedic.passes.int8.scheme import DeviceOf
-from jedic.passes.int8.statistics import observe
 
 _HARMLESS = 0.01  # of a channel's variance, that its rare positive values may hold
 

@@ -9,17 +9,17 @@ from typing import Any, Collection, Mapping, Sequence
 import onnx_graphsurgeon as gs
 from msgspec.structs import replace
 
-from jedic.apps.tasks.registry import Request
-from jedic.apps.tasks.sources import Preprocess
+from jedic.apps.tasks.registry import TaskRequest
+from jedic.apps.tasks.settling import Preprocess
 from jedic.bundle.report import Report
 from jedic.errors import InputError, choose, listed
 from jedic.ir import Graph
-from jedic.ir.graph import record_factors, require_graph
+from jedic.ir.graph import require_graph
 from jedic.ir.nodes import PRECISION, layer_of
+from jedic.models.calibration_cache import record_factors
 from jedic.options import Options
 from jedic.passes.fp16.casts import widen_to_float32
 from jedic.passes.int8.accuracy import overshoot
-from jedic.passes.int8.cache import RangeTable
 from jedic.passes.int8.calibration_data import CalibrationData, require_ranges, running_here
 from jedic.passes.int8.dequantizing import dequantize, is_quantized
 from jedic.passes.int8.fp16_fallback import (
@@ -30,7 +30,8 @@ from jedic.passes.int8.fp16_fallback import (
     most_sensitive,
 )
 from jedic.passes.int8.qdq import insert_qdq
-from jedic.passes.int8.quantizer import Fallback, Quantizer
+from jedic.passes.int8.quantizer import FallbackReasons, Quantizer
+from jedic.passes.int8.range_table import RangeTable
 from jedic.passes.int8.samples import Workbench
 from jedic.passes.int8.scheme import RANGES
 from jedic.passes.int8.sensitivity import Sensitivity
@@ -50,7 +51,7 @@ def keep_to_the_budget(
     given: Collection[int] | None,
     options: Options,
     report: Report,
-) -> Fallback:
+) -> FallbackReasons:
     """Check the accuracy, and return the layers that fall back: those `given`, and any more."""
     fallback = dict.fromkeys(given or (), "as in --fp16-fallback")
     if not quantizer.data.checked_on:
@@ -128,7 +129,7 @@ def quantize(
 
     graph.refresh()
     with tempfile.TemporaryDirectory(prefix="jedic-") as scratch, running_here():
-        model = outline(graph, None, Request(app, preprocess, app_options))
+        model = outline(graph, None, TaskRequest(app, preprocess, app_options))
         data = CalibrationData(graph, model, settings, Workbench.of(settings, Path(scratch)))
         imported = RangeTable(dequantize(graph).ranges if is_quantized(graph) else {})
         simplify(graph)

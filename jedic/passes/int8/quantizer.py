@@ -26,11 +26,11 @@ from jedic.passes.int8.accuracy import (
     overshoot,
     with_budget,
 )
-from jedic.passes.int8.cache import RangeTable
 from jedic.passes.int8.calibration import Calibrated, Calibrator, from_table
 from jedic.passes.int8.calibration_data import CalibrationData
 from jedic.passes.int8.coverage import outside_ranges, poor_images
 from jedic.passes.int8.qdq import WEIGHTS_ON_GRID, insert_qdq
+from jedic.passes.int8.range_table import RangeTable
 from jedic.passes.int8.reconstruction import Kernels, reconstruct
 from jedic.passes.int8.samples import Sample, identities, spread
 from jedic.passes.int8.scheme import (
@@ -47,7 +47,7 @@ from jedic.passes.int8.sensitivity import Sensitivity, Trials, measure_sensitivi
 from jedic.progress import Step
 from jedic.wording import counted
 
-Fallback = Mapping[int, str]  # why each of these layers is in FP16
+FallbackReasons = Mapping[int, str]  # why each of these layers is in FP16
 
 _FOR_SENSITIVITY = 4  # samples, that give the ranges with which it is measured
 _NOTICEABLE = 0.75  # of the default budget
@@ -158,7 +158,7 @@ class Quantizer:
         work = [layer.macs for layer in self.graph.layers]
         return {layer: work[layer] / (sum(work) or 1) for layer in own}
 
-    def fp16_nodes(self, fallback: Fallback) -> Mapping[str, str]:
+    def fp16_nodes(self, fallback: FallbackReasons) -> Mapping[str, str]:
         """Return why each node would be in FP16, by its name."""
         with_ranges = self._folds[0]._replace(graph=self.graph)
         return self._scheme(with_ranges, self._device_of, fallback).in_fp16
@@ -167,7 +167,7 @@ class Quantizer:
         self,
         graph: Graph,
         device_of: DeviceOf,
-        fallback: Fallback,
+        fallback: FallbackReasons,
         report: Report,
         *,
         weights: bool,
@@ -236,7 +236,9 @@ class Quantizer:
             return {}
         return reconstruct(graph, device_of, self._reader, own.frames, step)
 
-    def _scheme(self, calibrated: Calibrated, device_of: DeviceOf, fallback: Fallback) -> Scheme:
+    def _scheme(
+        self, calibrated: Calibrated, device_of: DeviceOf, fallback: FallbackReasons
+    ) -> Scheme:
         graph, given = calibrated.graph, self._given
         layers = {**fallback, **dict.fromkeys(given.fp16_layers, f"as in {given.origin}")}
         heads = output_heads(graph) if self.is_ours else set()

@@ -20,13 +20,13 @@ from jedic.ir.frontier import Frontier
 from jedic.ir.nodes import is_op, is_static, layer_of, producer, reads, writes
 from jedic.ir.observing import Observer
 from jedic.ir.windows import window_of
+from jedic.passes.int8.layer_weights import LayerWeights, kernel_of
 from jedic.passes.int8.qdq import round_activations, rounded_weights
 from jedic.passes.int8.samples import Sample, SampleReader, identities
 from jedic.passes.int8.scheme import RANGES, DeviceOf, int8_device, is_learned, rounded_tensors
-from jedic.passes.int8.weights import Kernel, kernel_of
 from jedic.progress import Step
 
-Kernels = Dict[str, Kernel]  # by node
+Kernels = Dict[str, LayerWeights]  # by node
 
 _RIDGE = 0.01  # towards the old weights, as a share of the inputs' mean variance
 _POSITIONS = 400  # of each frame
@@ -180,7 +180,7 @@ class _Regression:
     channel is on, and a channel changes only as far as the change explains its error.
     """
 
-    def __init__(self, kernel: Kernel, inputs: Array, results: Array, node: gs.Node) -> None:
+    def __init__(self, kernel: LayerWeights, inputs: Array, results: Array, node: gs.Node) -> None:
         self._kernel, self._inputs, self._targets = kernel, inputs, results
         self._old = kernel.weights.reshape(*kernel.weights.shape[:2], -1)
         self._counts = np.ones_like(results)

@@ -14,6 +14,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
+import cv2
 import numpy as np
 
 from jedic.analysis_cache import AnalysisCache
@@ -26,13 +27,13 @@ from jedic.arrays import Array
 from jedic.errors import InputError, listed
 from jedic.files import sha256
 from jedic.options import Options
-from jedic.passes.int8.augmentation import AUGMENTATIONS, augment
 from jedic.passes.outline import Outline, require_pictures
 from jedic.progress import Overall, Step
 from jedic.runtime.batches import rows
 from jedic.runtime.plugins import onnxruntime_plugins
 
 _log = logging.getLogger(__name__)
+AUGMENTATIONS = 8  # of one image; more would add little that is new
 
 
 class Sample(NamedTuple):
@@ -234,3 +235,17 @@ def augmented(frames: Sequence[Sample], count: int) -> list[Sample]:
 def identities(frames: Sequence[Sample]) -> list[object]:
     """Return what stands for these samples in the key of an analysis."""
     return [(frame.digest, frame.content, frame.augmentation) for frame in frames]
+
+
+def augment(image: Image, number: int, seed: bytes) -> Image:
+    """Number 0 is the image. The others are crops near full contrast, half of them flipped."""
+    if not number:
+        return image
+    rng = np.random.default_rng([number, *seed])
+    sizes = np.array(image.pixels.shape[:2])
+    kept = np.maximum(sizes * rng.uniform(0.45, 0.9), 1).astype(int)
+    (top, left), (height, width) = rng.integers(sizes - kept + 1), kept
+    crop = image.pixels[top : top + height, left : left + width][:, :: -1 if number % 2 else 1]
+    contrast = rng.uniform(0.7, 1.3) * 255 / max(int(image.pixels.max()), 1)
+    pixels = cv2.convertScaleAbs(np.ascontiguousarray(crop), alpha=contrast)
+    return Image.of(cv2.resize(pixels, image.pixels.shape[1::-1]))

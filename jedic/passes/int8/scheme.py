@@ -39,6 +39,7 @@ MOVES_VALUES = (
 )  # fmt: skip
 _CARRIERS = ("Concat", "MaxPool")
 _MIXED_RATIO = 32  # the smaller of two joined tensors would be left with two bits
+BOUNDED = ("Clip", "HardSigmoid", "Sigmoid", "Softmax", "Tanh")
 
 
 class Scheme(NamedTuple):

@@ -18,11 +18,11 @@ from jedic.bundle.reader import Bundle
 from jedic.errors import wrong_kind
 from jedic.files import StrPath, write_bytes
 from jedic.overwriting import refuse_foreign
-from jedic.report.bundles import bundle_text, history_text
+from jedic.report.bundle_summary import bundle_text, history_text
 from jedic.report.inspection import Inspection, inspect_bundle
-from jedic.report.models import model_text
+from jedic.report.model_summary import model_text
 from jedic.report.page.data import Findings, page_data
-from jedic.report.text import Hint, Table, Text
+from jedic.report.tables import Hint, Table, Text
 
 _GENERATOR = '<meta name="generator" content="jedic">'
 _SCRIPTS = ("common", "layout", "graph", "table", "details", "plots", "main")

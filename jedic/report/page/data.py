@@ -13,9 +13,9 @@ from jedic.bundle.report import Report
 from jedic.errors import listed
 from jedic.ir import Layer
 from jedic.ir.nodes import attributes, layer_of, producer, reads, shape_text
-from jedic.report.bundles import crossing, shown_candidates, split_of
-from jedic.report.folding import find_folds
+from jedic.report.bundle_summary import crossing, shown_candidates, split_of
 from jedic.report.inspection import Inspection, LayerFacts
+from jedic.report.page.blocks import find_folds
 from jedic.targets import find_target
 
 Findings = Mapping[int, Mapping[str, Any]]  # by layer: more keys of its entry

@@ -15,7 +15,7 @@ import numpy as np
 from jedic.arrays import Array
 from jedic.bundle.manifest import TensorSpec
 from jedic.bundle.plans import Layout
-from jedic.runtime.cuda.arrays import DeviceArray, Heap, pinned_array
+from jedic.runtime.cuda.memory import DeviceArray, Heap, pinned_array
 from jedic.runtime.cuda.nvrtc import Kernel
 from jedic.runtime.cuda.uploads import DeviceFrame, Uploads
 from jedic.runtime.frames import ImageShape, RawFrame, Region

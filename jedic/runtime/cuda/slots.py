@@ -16,7 +16,7 @@ from jedic.bundle.manifest import Manifest, Stage, TensorSpec
 from jedic.bundle.plans import VECTOR_WIDTHS, Layout, padded_shape
 from jedic.errors import InputError
 from jedic.runtime.cuda.api import LEGACY_STREAM
-from jedic.runtime.cuda.arrays import DeviceArray, Heap, pinned_array, stream_of
+from jedic.runtime.cuda.memory import DeviceArray, Heap, pinned_array, stream_of
 from jedic.runtime.cuda.regions import RegionTable
 from jedic.runtime.programs import HostProgram
 
@@ -30,7 +30,7 @@ class Need(NamedTuple):
     host_reads: bool
 
 
-class Tensor:
+class SlotTensor:
     """A tensor in one slot. The stages of a batch are issued in order, so it needs no lock."""
 
     def __init__(self, heap: Heap, need: Need) -> None:
@@ -146,7 +146,7 @@ class Tensor:
 class CudaSlot:
     def __init__(self, manifest: Manifest, device_outputs: bool, fences: Sequence[Any]) -> None:
         self._manifest, self._device_outputs = manifest, device_outputs
-        self.tensors: dict[str, Tensor] = {}
+        self.tensors: dict[str, SlotTensor] = {}
         self.fences = fences  # one for each stage
         self.regions: RegionTable | None = None
 
@@ -183,7 +183,7 @@ class CudaSlot:
         self.tensors[name].copy_from_device(interface)
 
     def outputs(self) -> dict[str, Any]:
-        read = Tensor.read_on_device if self._device_outputs else Tensor.read_on_host
+        read = SlotTensor.read_on_device if self._device_outputs else SlotTensor.read_on_host
         return {spec.name: read(self.tensors[spec.name]) for spec in self._manifest.outputs}
 
     def peek(self, name: str) -> Array:

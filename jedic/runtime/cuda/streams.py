@@ -8,7 +8,7 @@ from typing import Any, Callable, Mapping, NamedTuple
 from jedic.bundle.manifest import Stage
 from jedic.errors import JedicError, first_line
 from jedic.runtime.cuda.api import Cuda, CudaError
-from jedic.runtime.cuda.arrays import DeviceArray, Heap
+from jedic.runtime.cuda.memory import DeviceArray, Heap
 from jedic.runtime.cuda.slots import CudaSlot
 from jedic.runtime.driver import Fence, Stream, await_stage
 from jedic.runtime.programs import CudaProgram, Enqueue
@@ -16,7 +16,7 @@ from jedic.runtime.programs import CudaProgram, Enqueue
 _log = logging.getLogger(__name__)
 
 
-class Origin(NamedTuple):
+class ClockOrigin(NamedTuple):
     """One moment on both clocks."""
 
     event: Any
@@ -27,7 +27,7 @@ class CudaFence:
     """The events around one stage's work in one slot. Only a timed pipeline has a start."""
 
     def __init__(
-        self, cuda: Cuda, waiting: Any, new_event: Callable[[], Any], origin: Origin | None
+        self, cuda: Cuda, waiting: Any, new_event: Callable[[], Any], origin: ClockOrigin | None
     ) -> None:
         self._cuda, self._waiting, self._origin = cuda, waiting, origin
         self.start = None if origin is None else new_event()

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from jedic.runtime.cuda.api import Cuda
-from jedic.runtime.cuda.arrays import pinned_array, stream_of
+from jedic.runtime.cuda.memory import pinned_array, stream_of
 from jedic.runtime.frames import COLOURS, YUV, RawFrame
 
 

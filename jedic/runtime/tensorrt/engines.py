@@ -18,7 +18,7 @@ from jedic.bundle.plans import IMAGE_FORMAT, Layout, Plan
 from jedic.errors import JedicError, Unavailable, listed
 from jedic.mapping import kind_of
 from jedic.runtime.cuda.api import open_cuda
-from jedic.runtime.cuda.arrays import DeviceArray, Heap
+from jedic.runtime.cuda.memory import DeviceArray, Heap
 from jedic.runtime.programs import CudaProgram, Enqueue, Loader
 from jedic.runtime.tensorrt.library import RTX, TENSORRT, Library, open_library
 from jedic.runtime.tensorrt.log import first_error

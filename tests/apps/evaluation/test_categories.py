@@ -6,7 +6,7 @@ import pytest
 
 from jedic import InputError
 from jedic.apps.evaluation.categories import Pairing
-from jedic.apps.tasks.names import COCO_NAMES
+from jedic.apps.tasks.class_names import COCO_NAMES
 from tests.apps.evaluation.exports import LINE, PHOTO, detector, one, run, write
 
 

@@ -8,7 +8,7 @@ import pytest
 from jedic import InputError
 from jedic.apps import Detections, Mask
 from jedic.apps.evaluation.scoring import open_scorer
-from jedic.apps.tasks.names import read_names
+from jedic.apps.tasks.class_names import read_names
 from tests.apps.making import application, floats, scores
 
 BOX = {"boxes": floats([[20, 10, 60, 30]]), "scores": floats([1]), "classes": np.array([1])}

@@ -10,7 +10,7 @@ from jedic.apps import DepthMap, Detections, Features, Mask, Ranking
 from jedic.apps.evaluation.agreement import as_truth
 from jedic.apps.evaluation.scoring import open_scorer
 from jedic.apps.results import rle
-from jedic.apps.tasks.names import COCO_IDS, COCO_NAMES
+from jedic.apps.tasks.class_names import COCO_IDS, COCO_NAMES
 from tests.apps.making import agreement, application, floats, scores
 
 

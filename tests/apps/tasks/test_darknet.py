@@ -5,7 +5,7 @@ import pytest
 
 import jedic
 from jedic.apps import run_bundle
-from jedic.apps.tasks.preprocessing import Placement
+from jedic.apps.tasks.preprocessing import Letterbox
 from jedic.models.darknet import load_darknet
 from tests.apps.making import application, assert_found, floats, result
 
@@ -147,7 +147,7 @@ def test_darknet_s_raw_heads_give_darknet_s_detections(data, name):
     threshold = float(stored["detections_thresh"])
     app = application(outputs, image=shape, metadata=metadata, threshold=threshold)
 
-    found = app.postprocess(Placement(1, 1, 0, 0, 128, 96), outputs)  # in fractions, as they are
+    found = app.postprocess(Letterbox(1, 1, 0, 0, 128, 96), outputs)  # in fractions, as they are
 
     centres, sizes, rest = np.split(stored["detections"], [2, 4], axis=1)
     expected = np.hstack([np.hstack([centres - sizes / 2, centres + sizes / 2]).clip(0, 1), rest])

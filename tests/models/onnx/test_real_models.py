@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 import jedic
-from jedic.ir.samples import sample_inputs
+from jedic.ir.seeded_inputs import sample_inputs
 from tests.graphs import assert_same, run_bundle, run_onnx
 from tests.marks import slow_but
 

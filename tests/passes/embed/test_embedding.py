@@ -10,11 +10,11 @@ import pytest
 import jedic
 from jedic import InputError, JedicError, passes
 from jedic.apps import Application, Image, run_bundle
-from jedic.apps.evaluation.shapes import write_dataset
-from jedic.apps.tasks.registry import Request, open_application
+from jedic.apps.evaluation.demo_dataset import write_dataset
+from jedic.apps.tasks.registry import TaskRequest, open_application
 from jedic.ir.nodes import LAYER, PRECISION
-from jedic.ir.samples import sample_inputs
-from jedic.passes.embed import pixels
+from jedic.ir.seeded_inputs import sample_inputs
+from jedic.passes.embed import head
 from jedic.passes.embed.columns import Columns
 from jedic.runtime.selftest import verify
 from tests.apps.forms import FORMS
@@ -44,7 +44,7 @@ def bundled(tmp_path):
 
 def results(bundle, pictures=PICTURES, **options):
     manifest = bundle.manifest
-    app = open_application(manifest, Request(**options))
+    app = open_application(manifest, TaskRequest(**options))
     with jedic.Pipeline(bundle) as pipeline:
         return list(pipeline.process(map(Image.of, pictures), app.preprocess, app.postprocess))
 
@@ -222,7 +222,7 @@ def test_a_picture_of_another_size_gets_what_it_would_without_a_frame_size(
 @pytest.mark.parametrize("task", ["detect", "segment", "pose", "yolov5", "darknet", "centernet"])
 @pytest.mark.parametrize("way", ["compiled", "converted", "from the DLA"])
 def test_a_frame_with_more_candidates_than_the_default_loses_none(bundled, monkeypatch, task, way):
-    monkeypatch.setattr(import_module("jedic.apps.tasks.embedding"), "USUAL_CANDIDATES", 3)
+    monkeypatch.setattr(import_module("jedic.apps.tasks.embedded"), "USUAL_CANDIDATES", 3)
     make, options = TASKS[task]
     device = {"target": "orin", "split": "dla", "exact": True} if way == "from the DLA" else {}
     expected = predicted(bundled(make(2), "plain", verify=False, **device, **options))
@@ -240,7 +240,7 @@ def test_a_frame_with_more_candidates_than_the_default_loses_none(bundled, monke
 
 
 def test_a_crowd_is_whole_in_a_post_step_of_ones_own(bundled, monkeypatch):
-    monkeypatch.setattr(import_module("jedic.apps.tasks.embedding"), "USUAL_CANDIDATES", 3)
+    monkeypatch.setattr(import_module("jedic.apps.tasks.embedded"), "USUAL_CANDIDATES", 3)
     make, options = TASKS["segment"]
     bundle = bundled(make(2), embed=True, **options)
     with jedic.Predictor(bundle) as predict, jedic.Pipeline(bundle) as pipeline:
@@ -347,7 +347,7 @@ def test_a_run_cannot_change_what_was_compiled_in(bundled, change, message):
 
 @pytest.mark.parametrize(
     ("owner", "name", "wrong"),
-    [(pixels, "_fold", lambda *_: None), (Columns, "corners", Columns.join)],
+    [(head, "_fold", lambda *_: None), (Columns, "corners", Columns.join)],
 )
 def test_verification_catches_a_wrong_end(bundled, monkeypatch, owner, name, wrong):
     monkeypatch.setattr(owner, name, wrong)

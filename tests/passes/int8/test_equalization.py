@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jedic
-from jedic.apps.evaluation.shapes import write_dataset
+from jedic.apps.evaluation.demo_dataset import write_dataset
 from jedic.arrays import relative_error
 from jedic.ir.evaluate import open_session
 from jedic.ir.nodes import producer

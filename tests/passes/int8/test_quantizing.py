@@ -4,7 +4,7 @@ import pytest
 
 import jedic
 from jedic.apps import run_bundle as run_application
-from jedic.apps.evaluation.shapes import write_dataset
+from jedic.apps.evaluation.demo_dataset import write_dataset
 from jedic.apps.tasks.registry import open_application
 from jedic.arrays import relative_error
 from jedic.ir.nodes import PRECISION, producer

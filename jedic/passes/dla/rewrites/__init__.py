@@ -38,7 +38,7 @@ REWRITTEN = TAG_PREFIX + "rewritten"  # marks new nodes until placement is settl
 _log = logging.getLogger(__name__)
 
 
-class Rewrite(NamedTuple):
+class RewriteRule(NamedTuple):
     name: str
     build: Callable[[Builder, gs.Node, Dla], Optional[gs.Tensor]]
     max_error: float | None = None  # on [-16, 16]; None if it is exact
@@ -47,32 +47,32 @@ class Rewrite(NamedTuple):
 
 REWRITES = (
     # Whole activations go first, before their parts are taken for plain arithmetic.
-    Rewrite("Mish from sigmoids", curves.mish, curves.MISH_ERROR),
-    Rewrite("GELU from a sigmoid", curves.gelu, curves.GELU_ERROR),
-    Rewrite("HardSigmoid or HardSwish as scale and clip", arithmetic.hard_sigmoid),
-    Rewrite("Clip as a clipped ReLU", arithmetic.clip),
-    Rewrite("reordering as a convolution", movement.as_convolution, backwards=True),
-    Rewrite("strided slice as a pool", movement.strided_slice),
-    Rewrite("unequal shortcut as slice, add and concat", movement.unequal_shortcut),
-    Rewrite("zero padding as a convolution", movement.zero_padding),
-    Rewrite("Resize by scales", movement.resize_by_scales),
-    Rewrite("wide max pool as a chain", pools.max_pool),
-    Rewrite("average as small pools", pools.average),
+    RewriteRule("Mish from sigmoids", curves.mish, curves.MISH_ERROR),
+    RewriteRule("GELU from a sigmoid", curves.gelu, curves.GELU_ERROR),
+    RewriteRule("HardSigmoid or HardSwish as scale and clip", arithmetic.hard_sigmoid),
+    RewriteRule("Clip as a clipped ReLU", arithmetic.clip),
+    RewriteRule("reordering as a convolution", movement.as_convolution, backwards=True),
+    RewriteRule("strided slice as a pool", movement.strided_slice),
+    RewriteRule("unequal shortcut as slice, add and concat", movement.unequal_shortcut),
+    RewriteRule("zero padding as a convolution", movement.zero_padding),
+    RewriteRule("Resize by scales", movement.resize_by_scales),
+    RewriteRule("wide max pool as a chain", pools.max_pool),
+    RewriteRule("average as small pools", pools.average),
     # After the pools, which leave the Reshape that this moves along.
-    Rewrite("fully connected layer as a convolution", convolutions.past_flatten),
-    Rewrite("transposed convolution without padding or groups", convolutions.transposed),
-    Rewrite("convolution in parts", convolutions.in_parts),
-    Rewrite("constant arithmetic as a scale", arithmetic.constant_operand),
-    Rewrite("broadcast as a resize", arithmetic.broadcast),
-    Rewrite("Reshape set apart from a slice or concat", movement.isolate_reshape),
+    RewriteRule("fully connected layer as a convolution", convolutions.past_flatten),
+    RewriteRule("transposed convolution without padding or groups", convolutions.transposed),
+    RewriteRule("convolution in parts", convolutions.in_parts),
+    RewriteRule("constant arithmetic as a scale", arithmetic.constant_operand),
+    RewriteRule("broadcast as a resize", arithmetic.broadcast),
+    RewriteRule("Reshape set apart from a slice or concat", movement.isolate_reshape),
 )
 
 
 def rewrite_for_dla(
     graph: Graph, dla: Dla, eligible: Callable[[gs.Node], bool], *, exact: bool
-) -> dict[Rewrite, list[int]]:
+) -> dict[RewriteRule, list[int]]:
     """Rewrite the eligible nodes. Return the layers in which each rewrite was applied."""
-    applied: dict[Rewrite, list[int]] = {}
+    applied: dict[RewriteRule, list[int]] = {}
     checked: set[tuple[str, ...]] = set()
     for rewrite in REWRITES:
         if exact and rewrite.max_error is not None:
@@ -98,7 +98,7 @@ def repeat_approximations(graph: Graph, dla: Dla, layers: Mapping[str, Collectio
 def _try(
     graph: Graph,
     node: gs.Node,
-    rewrite: Rewrite,
+    rewrite: RewriteRule,
     dla: Dla,
     eligible: Callable[[gs.Node], bool],
     checked: set[tuple[str, ...]],
@@ -139,7 +139,7 @@ def _gains(
 
 
 def _holds(
-    rewrite: Rewrite,
+    rewrite: RewriteRule,
     old: list[gs.Node],
     new: Builder,
     result: gs.Tensor,

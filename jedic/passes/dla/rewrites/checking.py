@@ -11,8 +11,8 @@ from jedic.arrays import Array, partwise_error
 from jedic.errors import JedicError
 from jedic.ir import order
 from jedic.ir.evaluate import exactness, open_session
-from jedic.ir.export import Opsets
 from jedic.ir.nodes import reads, writes
+from jedic.ir.to_onnx import Opsets
 
 _REACH = 16  # an approximation's error is stated up to here
 _POINTS = 257

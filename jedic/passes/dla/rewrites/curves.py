@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx_graphsurgeon as gs
 
 from jedic.ir import Builder
-from jedic.ir.activations import activation_ending_at
+from jedic.ir.activation_curves import activation_ending_at
 from jedic.ir.affine import scale_and_shift
 from jedic.targets import Dla
 
