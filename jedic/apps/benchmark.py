@@ -24,11 +24,11 @@ from jedic.apps.io.writer import Writer
 from jedic.apps.pixels import Image
 from jedic.apps.runner import run_bundle
 from jedic.apps.tasks.storing import task_of
-from jedic.apps.workers import worker_counts
 from jedic.arrays import Array
 from jedic.bundle.manifest import Manifest, TensorSpec
 from jedic.errors import InputError
 from jedic.files import StrPath
+from jedic.runtime.intake import worker_counts
 from jedic.runtime.pipeline import Pipeline
 from jedic.runtime.timeline import Span
 

@@ -15,12 +15,11 @@ from jedic.apps.tasks.application import Application, BatchOutputs
 from jedic.apps.tasks.detector import as_detector
 from jedic.apps.tasks.kernel_check import trusted_kernel
 from jedic.apps.tiles import merge, tiles_of
-from jedic.apps.workers import worker_counts
 from jedic.runtime.batches import pad_batch, rows
 from jedic.runtime.driver import Slot
 from jedic.runtime.frames import Region
 from jedic.runtime.futures import Failed, Later, attempt
-from jedic.runtime.intake import Intake, check_workers
+from jedic.runtime.intake import Intake, check_workers, worker_counts
 from jedic.runtime.pipeline import Pipeline
 
 

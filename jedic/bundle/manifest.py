@@ -72,9 +72,7 @@ class Stage(StageOptions, kw_only=True):
     int8_macs: int = 0
     loadables: int = 0  # predicted, on each of its DLA cores
     estimated_ms: Optional[float] = None
-    plans: Dict[str, Plan] = msgspec.field(
-        default_factory=dict
-    )  # by kind of device: "gpu" or "dla"
+    plans: Dict[str, Plan] = msgspec.field(default_factory=dict)  # by "gpu" or "dla"
 
     @property
     def assignment(self) -> Assignment:

@@ -52,9 +52,7 @@ class LayerReport(msgspec.Struct, kw_only=True):
     device: str = ""
     precision: str = ""
     estimated_ms: float = 0.0  # of a batch, without what it takes to launch its stage and hand over
-    sensitivity: Optional[float] = (
-        None  # the noise that INT8 there causes, over the heads' variance
-    )
+    sensitivity: Optional[float] = None  # the noise that INT8 causes, over the heads' variance
 
 
 class Candidate(msgspec.Struct, kw_only=True):

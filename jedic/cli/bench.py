@@ -39,7 +39,9 @@ def command(
     buffers: Annotated[Optional[int], Option(help="Batches that can be in flight.")] = None,
     pre_workers: Annotated[Optional[int], Option(help="Threads that decode and resize.")] = None,
     post_workers: Annotated[Optional[int], Option(help="Threads that post-process.")] = None,
-    app: Annotated[flags.Word, Option(help="In place of the bundle's own application.")] = None,
+    app: Annotated[
+        flags.OptionalText, Option(help="In place of the bundle's own application.")
+    ] = None,
     plugin: PluginOption = None,
     backend: BackendOption = None,
 ) -> None:

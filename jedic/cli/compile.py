@@ -4,14 +4,16 @@ from typer import Argument, Option
 from typing_extensions import Annotated
 
 from jedic.cli import flags, output
-from jedic.cli.flags import File, Word
+from jedic.cli.flags import File, OptionalText
 from jedic.errors import InputError
 from jedic.options import FLAGS, flag_of
 
 
 @flags.taking(*FLAGS)
 def command(
-    model: Annotated[Word, Argument(metavar="MODEL", help="x.onnx, x.cfg or zoo:NAME.")] = None,
+    model: Annotated[
+        OptionalText, Argument(metavar="MODEL", help="x.onnx, x.cfg or zoo:NAME.")
+    ] = None,
     config: Annotated[
         File,
         Option(

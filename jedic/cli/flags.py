@@ -14,7 +14,7 @@ Command = Callable[..., None]
 
 JEDI = "Options for JEDI's configuration files"  # a panel of the help
 
-Word = Optional[str]
+OptionalText = Optional[str]
 File = Optional[Path]
 
 ModelArgument = Annotated[str, Argument(metavar="MODEL", help="x.onnx, x.cfg or zoo:NAME.")]

@@ -20,10 +20,10 @@ from jedic.passes.dla.fitting import fit_stages, heads_for_the_gpu
 from jedic.passes.fp16.casts import widen_to_float32
 from jedic.passes.fp16.overflows import keep_in_fp32, largest_values, with_pixel_values
 from jedic.passes.int8.samples import identities
+from jedic.passes.legalization import expand_layer_norms
 from jedic.passes.partition import placement
 from jedic.passes.partition.cuts import equal_cuts, tag_stages
 from jedic.passes.partition.pins import pin_layers
-from jedic.passes.simplify.layer_norm import expand_layer_norms
 from jedic.wording import layer_ranges
 
 _OVERFLOW_FRAMES, _OVERFLOW_MACS = 8, 1e11  # the most that the search for overflows runs

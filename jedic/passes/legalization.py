@@ -1,4 +1,4 @@
-"""Respell what TensorRT would refuse or build badly. No value changes, and no node's name."""
+"""Respell what TensorRT would refuse or build badly. No value changes."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ _INT32 = np.iinfo(np.int32)
 
 
 def legalize(graph: Graph, *, dla: bool) -> None:
+    """Nodes keep their names, by which a failed build blames them."""
     for node in filter(is_standard, graph.nodes):
         if node.op == "Slice":
             _narrow_parameters(graph, node)
@@ -107,3 +108,23 @@ def _give_constants_full_rank(graph: Graph, node: gs.Node) -> None:
 
 def _is_float_constant(tensor: gs.Tensor) -> bool:
     return isinstance(tensor, gs.Constant) and is_float(tensor)
+
+
+def expand_layer_norms(graph: Graph) -> None:
+    """Spell it as exporters did before opset 17, which TensorRT recognises and fuses.
+
+    Before:  LayerNormalization(x, scale, bias)
+    After:   d = x - mean(x);  d / sqrt(mean(d ** 2) + epsilon) * scale + bias
+    """
+    for node in graph.find("LayerNormalization", where=lambda n: len(writes(n)) == 1):
+        x, scale = node.inputs[:2]
+        if not is_static(x):
+            continue
+        axes = list(range(node.attrs.get("axis", -1) % len(x.shape), len(x.shape)))
+        with graph.replace(node) as new:
+            centred = new.op("Sub", x, new.op("ReduceMean", x, axes=axes))
+            variance = new.op("ReduceMean", new.op("Pow", centred, 2.0), axes=axes)
+            spread = new.op("Sqrt", new.op("Add", variance, node.attrs.get("epsilon", 1e-5)))
+            scaled = new.op("Mul", new.op("Div", centred, spread), scale)
+            if (bias := operand(node, 2)) is not None:
+                new.op("Add", scaled, bias)

@@ -12,11 +12,15 @@ from queue import SimpleQueue
 from typing import Any, Callable, Generator, Iterable, Iterator, Sequence
 
 from jedic import limits
+from jedic.board.cpu import available_cores
+from jedic.bundle.manifest import Manifest
 from jedic.errors import InputError, JedicError
 from jedic.runtime.driver import Slot
 from jedic.runtime.front_end import Batch, FrontEnd, Queue
 from jedic.runtime.futures import Request, failed
 from jedic.runtime.workers import Worker, on_worker
+
+MOST_PRE_WORKERS = 8  # by default
 
 _BURST_SECONDS = 0.005
 _ABANDONING_SECONDS = 10.0  # for a stream's batches in flight, which then end in the background
@@ -162,3 +166,15 @@ def check_max_wait(seconds: float | None) -> None:
 def check_workers(pre: int, post: int) -> tuple[int, int]:
     check = partial(limits.whole_number, lowest=1, highest=limits.WORKERS)
     return check("pre_workers", pre), check("post_workers", post)
+
+
+def worker_counts(
+    manifest: Manifest | None, pre: int | None = None, post: int | None = None
+) -> tuple[int, int]:
+    """Return the pre- and post-processing workers: as asked, as tuned, or by the cores."""
+    tuned = (manifest.pre_workers, manifest.post_workers) if manifest else (None, None)
+    return _worker_count(pre, tuned[0], MOST_PRE_WORKERS), _worker_count(post, tuned[1], 4)
+
+
+def _worker_count(asked: int | None, tuned: int | None, most: int) -> int:
+    return asked if asked is not None else tuned or min(available_cores(), most)

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from jedic.apps import Application
 from jedic.apps.tasks.kernel_check import kernel_can_serve
-from jedic.apps.workers import MOST_PRE_WORKERS
 from jedic.board.cpu import available_cores
 from jedic.bundle.manifest import Manifest
+from jedic.runtime.intake import MOST_PRE_WORKERS
 from jedic.targets import Target
 from jedic.wording import about
 

@@ -20,7 +20,6 @@ from jedic import migrations
 from jedic.apps import Source
 from jedic.apps.io.listing import list_files
 from jedic.apps.tasks.settling import is_file
-from jedic.apps.workers import worker_counts
 from jedic.board.cpu import available_cores
 from jedic.board.jetson import power_mode
 from jedic.bundle.draft import Draft
@@ -38,6 +37,7 @@ from jedic.models import Model, model_name
 from jedic.models.calibration_cache import is_cache
 from jedic.options import AUTO, OF_STAGES, Options
 from jedic.passes.int8.fp16_fallback import OverBudget
+from jedic.runtime.intake import worker_counts
 from jedic.runtime.machine import this_target
 from jedic.search.costs import InFlight
 from jedic.search.planner import SHOWN

@@ -8,10 +8,9 @@ from itertools import islice
 from time import perf_counter, time
 
 from jedic.apps.io.damage import Damage
-from jedic.apps.io.frame import USUAL_FPS, Frame
+from jedic.apps.io.frame import STALL, USUAL_FPS, Frame, VideoReader
 from jedic.apps.io.merging import Lane
 from jedic.apps.io.video import open_live
-from jedic.apps.io.video_reader import STALL, VideoReader
 from jedic.errors import InputError, JedicError
 
 PAUSES = (0.02, 0.5, 1.0, 2.0, 4.0)  # seconds before each retry in a row; the last repeats

@@ -11,8 +11,15 @@ import cv2
 import numpy as np
 
 from jedic.apps.io import gstreamer
-from jedic.apps.io.frame import DecodedFrame, interval
-from jedic.apps.io.video_reader import OPENING, STALL, SourceStalled, VideoReader, plausible_rate
+from jedic.apps.io.frame import (
+    OPENING,
+    STALL,
+    DecodedFrame,
+    SourceStalled,
+    VideoReader,
+    interval,
+    plausible_rate,
+)
 from jedic.apps.pixels import Image
 from jedic.arrays import Array
 from jedic.errors import InputError

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import logging
 
-from jedic.apps.io.frame import DecodedFrame
-from jedic.apps.io.video_reader import VideoReader
+from jedic.apps.io.frame import DecodedFrame, VideoReader
 from jedic.wording import counted
 
 _MOST_WARNINGS = 10  # a bad cable would fill the log

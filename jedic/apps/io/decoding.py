@@ -12,9 +12,17 @@ from typing import Any, Callable, Iterator
 import av
 import numpy as np
 
-from jedic.apps.io.frame import USUAL_FPS, DecodedFrame, interval
+from jedic.apps.io.frame import (
+    OPENING,
+    STALL,
+    USUAL_FPS,
+    DecodedFrame,
+    SourceStalled,
+    VideoReader,
+    interval,
+    plausible_rate,
+)
 from jedic.apps.io.gaps import TRANSPORT, Gaps
-from jedic.apps.io.video_reader import OPENING, STALL, SourceStalled, VideoReader, plausible_rate
 from jedic.apps.io.yuv import image_of, turned
 from jedic.arrays import Array
 from jedic.errors import InputError

@@ -14,9 +14,8 @@ import cv2
 from jedic.apps.io import gstreamer, v4l2
 from jedic.apps.io.addresses import camera_number, connectable, csi_number, is_pipeline
 from jedic.apps.io.capture import Capture
-from jedic.apps.io.frame import DecodedFrame
+from jedic.apps.io.frame import STALL, DecodedFrame, SourceStalled, VideoReader
 from jedic.apps.io.listing import IMAGES, TENSORS, VIDEOS, suffix
-from jedic.apps.io.video_reader import STALL, SourceStalled, VideoReader
 from jedic.errors import InputError, JedicError
 from jedic.files import utf8_path
 

@@ -23,7 +23,7 @@ def detr(model: Signature) -> list[Reading]:
 def rfdetr(model: Signature) -> list[Reading]:
     """RF-DETR and LW-DETR: `dets`, logits named `labels`, and perhaps `masks`."""
     decoder = _of_queries(model, has_sigmoids=True)
-    if [(len(shape), shape[:2]) for shape in model.shapes[2:]] == [(4, model.shapes[0][:2])]:
+    if model.has_mask_planes:
         decoder = replace(decoder, columns=f"{decoder.columns}/prototypes")
     is_evident = sorted(tensor.name for tensor in model.outputs[:2]) == ["dets", "labels"]
     return [Reading(decoder, IMAGENET, is_evident)]

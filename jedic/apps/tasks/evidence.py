@@ -94,6 +94,11 @@ class Signature:
     def shapes_by_name(self) -> dict[str, tuple[int, ...]]:
         return {tensor.name: shape for tensor, shape in zip(self.outputs, self.shapes)}
 
+    @property
+    def has_mask_planes(self) -> bool:
+        """Tell whether a third and last output holds a plane for each row of the first."""
+        return [(len(x), x[:2]) for x in self.shapes[2:]] == [(4, self.shapes[0][:2])]
+
     def ends_in(self, output: int) -> str:
         return self.evidence.ends_in.get(self.outputs[output].name, "")
 

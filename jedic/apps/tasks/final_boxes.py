@@ -49,8 +49,7 @@ def mmdeploy(model: Signature) -> list[Reading]:
     """`dets` and `labels`. Its models differ in their pre-processing."""
     if not (decoders := _of_mmdeploy(model)):
         raise model.mismatch("outputs of batch x boxes x 5, and of their labels")
-    has_masks = [(len(x), x[:2]) for x in model.shapes[2:]] == [(4, model.shapes[0][:2])]
-    is_evident = len(model.outputs) == 2 or has_masks
+    is_evident = len(model.outputs) == 2 or model.has_mask_planes
     return [Reading(decoder, {"resize": "letterbox-corner"}, is_evident) for decoder in decoders]
 
 

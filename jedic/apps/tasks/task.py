@@ -113,9 +113,7 @@ class Reading(NamedTuple):
     """One way to understand a model. A recogniser returns those that fit a `Signature`."""
 
     decoder: Decoder
-    preprocessing: Mapping[
-        str, Any
-    ] = {}  # what all such models share; normalization only if they do
+    preprocessing: Mapping[str, Any] = {}  # as far as all such models share it
     is_evident: bool = False  # it may be chosen although the user has not named it
 
 

@@ -89,9 +89,8 @@ def wires(node: gs.Node) -> list[Wire]:
     x, y = sources[0], results[0]
     if len({channel_axis(tensor) for tensor in (*sources, *results)}) > 1:
         return []
-    if is_op(node, "Concat", "Split") and node.attrs.get("axis", 0) % len(x.shape) == channel_axis(
-        x
-    ):
+    axis = node.attrs.get("axis", 0) % len(x.shape)
+    if is_op(node, "Concat", "Split") and axis == channel_axis(x):
         if node.op == "Split":
             return [Wire(x, span, part, whole) for part, span in _spans(results)]
         joins_constants = any(isinstance(tensor, gs.Constant) for tensor in node.inputs)

@@ -49,9 +49,8 @@ def outside_ranges(
     strays, looked_at = [], spread(frames, _LOOKED_AT)
     for inputs, contexts in reader.batches(looked_at):
         shares = {n: np.mean(np.abs(x) > 1.02 * bounds[n]) for n, x in observer.run(inputs)}
-        strays += [name for name, share in shares.items() if share > _STRAY_VALUES][:1] * len(
-            contexts
-        )
+        outside = [name for name, share in shares.items() if share > _STRAY_VALUES]
+        strays += outside[:1] * len(contexts)
     if len(strays) <= _STRAY_SAMPLES * len(looked_at):
         return None
     first = readers[max(strays, key=strays.count)]
