@@ -47,6 +47,4 @@ def _members(where: str, kind: str) -> Mapping[str, Any]:
             "Install it, or check that Python can import it from this folder.",
         ) from error
     finally:
-        del sys.path[
-            len(sys.path) - 1 - sys.path[::-1].index(here)
-        ]  # it may have been there before
+        del sys.path[-1 - sys.path[::-1].index(here)]  # the last: it may have been there before

@@ -108,18 +108,11 @@ def plan(
     chosen = [networks[0].alone] if len(networks) == 1 else chosen
 
     places = [None] * len(models) if output is None else _bundle_paths(models, Path(output))
-    mappings, manifests, bundles = zip(
-        *(
-            _make(
-                x.source,
-                target,
-                replace(x.options, progress=whole.part(next(shares))),
-                mapping,
-                place,
-            )
-            for x, mapping, place in zip(networks, chosen, places)
-        )
-    )
+    made = []
+    for network, mapping, place in zip(networks, chosen, places):
+        own = replace(network.options, progress=whole.part(next(shares)))
+        made.append(_make(network.source, target, own, mapping, place))
+    mappings, manifests, bundles = zip(*made)
     loads = sum(rate * _loads(manifest) for rate, manifest in zip(wanted, manifests))
     headroom = 1e3 / float(model.period(np.asarray(loads)))
     planned = [

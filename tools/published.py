@@ -18,8 +18,8 @@ from jedic.models import load_model
 from jedic.options import Options
 from jedic.search.costs import CostModel, Edges, InFlight
 from jedic.search.estimate import Workload
+from jedic.search.operations import float_layers
 from jedic.search.rates import Constants
-from jedic.search.workload import float_layers
 from jedic.targets import TARGETS, Target
 from tools import networks
 from tools.pipelines import pipeline_options

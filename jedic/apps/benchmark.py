@@ -120,7 +120,7 @@ class _Repeating(Source):
 
 
 class _Clock(Writer):
-    """Marks the batches that count: those after the warm-up, and before the ring drains."""
+    """Marks the batches that count: those after the warm-up, and before the pipeline drains."""
 
     def __init__(self, manifest: Manifest, seconds: float, warm_up: float) -> None:
         self.over = threading.Event()

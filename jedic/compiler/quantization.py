@@ -22,8 +22,8 @@ from jedic.passes.int8.range_table import RangeTable, model_mark, weight_sizes
 from jedic.passes.int8.scheme import RANGES, DeviceOf, int8_rules
 from jedic.passes.int8.sensitivity import Sensitivity
 from jedic.passes.partition.pins import layer_numbers
+from jedic.search.operations import float_layers
 from jedic.search.prices import BoardPrices
-from jedic.search.workload import float_layers
 from jedic.wording import number_ranges
 
 _log = logging.getLogger(__name__)

@@ -129,7 +129,7 @@ class Pipeline:
     ) -> Iterator[Result]:
         """Like `map`, with pre- and post-processing on worker threads, and items put in batches.
 
-        `pre(item, inputs)` writes one frame straight into the ring. What it returns is passed to
+        `pre(item, inputs)` writes one frame into the input buffers. What it returns goes to
         `post(context, outputs)`, which must copy any array that it keeps. A batch leaves when it is
         full, or with `max_wait`, that many seconds after its first item came.
         """

@@ -24,7 +24,7 @@ from jedic.passes.dla.rewrites import rewrite_for_dla
 from jedic.passes.dla.rules import refusal
 from jedic.passes.partition.stages import StageGraph
 from jedic.search.costs import CostModel, Edges, StageCost
-from jedic.search.workload import Operation, Work, count_work, float_layers, steps_of
+from jedic.search.operations import Operation, Work, count_work, float_layers, steps_of
 from jedic.targets import Dla
 
 _MOST_CUTS = 320  # the tables grow with its square
@@ -163,12 +163,8 @@ class Chain:
         corners = np.zeros((self.places + 1, self.places + 1, 2))
 
         def add(count: int, top: int, bottom: int, left: int, right: int) -> None:
-            for row, column, sign in (
-                (top, left, 1),
-                (top, right, -1),
-                (bottom, left, -1),
-                (bottom, right, 1),
-            ):
+            signs = (top, left, 1), (top, right, -1), (bottom, left, -1), (bottom, right, 1)
+            for row, column, sign in signs:
                 corners[row, column] += sign, sign * count
 
         for name, (source, count) in written.items():
@@ -176,13 +172,8 @@ class Chain:
             for before, reader in zip([source, *later], later):
                 add(count, before + 1, reader + 1, reader + 1, self.places)
             if source >= 0 and (later or name in results):
-                add(
-                    count,
-                    0,
-                    source + 1,
-                    source + 1,
-                    self.places if name in results else later[-1] + 1,
-                )
+                end = self.places if name in results else later[-1] + 1
+                add(count, 0, source + 1, source + 1, end)
         totals = corners.cumsum(0).cumsum(1)[:-1, :-1]
         return totals[..., 0], totals[..., 1]
 

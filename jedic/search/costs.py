@@ -16,9 +16,9 @@ import numpy as np
 from jedic.arrays import Array
 from jedic.bundle.manifest import Manifest
 from jedic.mapping import Assignment, default_buffers, kind_of
+from jedic.search.operations import Work
 from jedic.search.profiles import Corrections
 from jedic.search.rates import SPREADS, Constants, Processor, processor
-from jedic.search.workload import Work
 from jedic.targets import Target, find_target
 
 DEVICES = ("gpu", "dla0", "dla1", "cpu")  # the last axis of an array of loads

@@ -17,8 +17,8 @@ from jedic.mapping import Assignment, Precision, kind_of
 from jedic.passes.dla.loadables import loadables
 from jedic.passes.partition.stages import StageGraph
 from jedic.search.costs import DEVICES, CostModel, Edges, InFlight, Throughput
-from jedic.search.workload import count_work, float_layers, steps_of
-from jedic.wording import layer_ranges, number_ranges
+from jedic.search.operations import count_work, float_layers, steps_of
+from jedic.wording import counted, layer_ranges, number_ranges
 
 _MUCH_TIME = 0.25
 
@@ -28,9 +28,7 @@ class Estimate(NamedTuple):
     loads: Array  # ms for each batch, on each of DEVICES
     period: float
     throughput: Throughput
-    steps: list[
-        list[tuple[int, str, float]]
-    ]  # of each stage: layer, precision, ms on its last device
+    steps: list[list[tuple[int, str, float]]]  # by stage: layer, precision, ms on its last device
 
     @property
     def busiest(self) -> str:
@@ -140,7 +138,7 @@ def _slow_fp16(estimate: Estimate, stages: Sequence[Assignment]) -> Iterator[str
 
 def _bottleneck(estimate: Estimate, stages: Sequence[Assignment]) -> str:
     if estimate.throughput.interval > 1.01 * estimate.period:
-        return f"the ring of {estimate.throughput.buffers:.0f} buffer(s)"
+        return f"its {counted(round(estimate.throughput.buffers), 'buffer')}"
     own = [str(index) for index, stage in enumerate(stages) if estimate.busiest in stage.devices]
     work = f"stage{'s' * (len(own) > 1)} {', '.join(own)}" if own else "reformatting"
     return f"{estimate.busiest} ({work})"

@@ -16,7 +16,7 @@ from jedic.wording import about
 USUAL_FRAME = 1920, 1080
 
 # Of one EPYC core, rounded. The times under the GIL are from `python -m benchmarks host`.
-_RESIZE_NS, _LEVEL_NS, _SCAN_NS = 2.0, 0.4, 0.3  # for a pixel, an input value, an output value
+_RESIZE_NS, _NORMALIZE_NS, _SCAN_NS = 2.0, 0.4, 0.3  # for a pixel, an input, an output value
 _ANTIALIAS_NS, _ENLARGE_NS = 6.0, 3.0  # for a pixel of the frame: Pillow's filters, a class map
 _COPY_NS = 0.03  # for a byte
 _SCHEDULING_MS, _SUPPRESSING_MS = (0.1, 0.03), (0.1, 0.05)  # for a batch, and for each frame
@@ -54,8 +54,8 @@ def host_cost(
         width, height = app.preprocessor.scaled_size(*USUAL_FRAME)
         is_antialiased = app.preprocessor.settings.interpolation.startswith("pillow")
         resizing = pixels * _ANTIALIAS_NS if is_antialiased else width * height * _RESIZE_NS
-        levels = 0 if embedding or embedded else math.prod(app.layout[:3])
-        nanoseconds = manifest.batch * (resizing + levels * _LEVEL_NS) + outputs / 4 * _SCAN_NS
+        values = 0 if embedding or embedded else math.prod(app.layout[:3])
+        nanoseconds = manifest.batch * (resizing + values * _NORMALIZE_NS) + outputs / 4 * _SCAN_NS
     nanoseconds += manifest.batch * pixels * _ENLARGE_NS if app.kind == "segmentation" else 0
     steps = [_SCHEDULING_MS, _SUPPRESSING_MS] if is_detector else [_SCHEDULING_MS]
     serial = sum(once / manifest.batch + each for once, each in steps)

@@ -6,14 +6,14 @@ from typing import Collection, Iterable, Sequence
 
 import onnx_graphsurgeon as gs
 
-from jedic.disjoint_sets import DisjointSets
 from jedic.ir import Graph
 from jedic.ir.nodes import DEVICE, STAGE, elements, layer_of, producer, reads, writes
 from jedic.mapping import Assignment
+from jedic.passes.dla.loadables import loadables
 from jedic.passes.int8.fp16_fallback import Prices
 from jedic.passes.partition.placement import kind_of_stage
 from jedic.search.costs import CostModel, Edges
-from jedic.search.workload import count_work, steps_of
+from jedic.search.operations import count_work, steps_of
 from jedic.targets import Dla
 
 
@@ -79,7 +79,7 @@ class BoardPrices(Prices):
         movable = [n for n in nodes if self._is_slow(n) and n.attrs.get(DEVICE) != "dla"]
         leaving: set[str] = set()
         total = 0.0
-        for run in () if self._fixed else _connected(movable):
+        for run in () if self._fixed else loadables(movable, within_stages=True):
             moved = sum(self._ms["gpu", "fp16"][node.name] for node in run) + self._hand_over(run)
             if moved < sum(self._own_ms(node, "fp16") for node in run):
                 leaving.update(node.name for node in run)
@@ -101,17 +101,3 @@ class BoardPrices(Prices):
         return float(
             sum(self._model.hand_over_ms("dla", Edges(len(edges), sum(map(elements, edges)), 2)))
         )
-
-
-def _connected(nodes: Sequence[gs.Node]) -> Collection[list[gs.Node]]:
-    stages = {node.name: node.attrs[STAGE] for node in nodes}
-    joined = DisjointSets()
-    for node in nodes:
-        sources = (source.name for source in map(producer, reads(node)) if source is not None)
-        joined.merge(
-            node.name, *(name for name in sources if stages.get(name) == stages[node.name])
-        )
-    runs: dict[object, list[gs.Node]] = {}
-    for node in nodes:
-        runs.setdefault(joined.find(node.name), []).append(node)
-    return runs.values()

@@ -82,12 +82,8 @@ class StageTime(msgspec.Struct, kw_only=True):
 class Corrections(msgspec.Struct, kw_only=True):
     """What the measurements say in the cost model's terms."""
 
-    layer_ms: Dict[
-        DeviceKind, List[Amount]
-    ] = {}  # times, not factors: a later model needs no new run
-    hand_over: Dict[
-        DeviceKind, Tuple[Amount, Amount]
-    ] = {}  # factors for the launch and the reformat
+    layer_ms: Dict[DeviceKind, List[Amount]] = {}  # not factors, so they outlast a cost model
+    hand_over: Dict[DeviceKind, Tuple[Amount, Amount]] = {}  # factors for launch and reformat
     contention: Optional[Share] = None
     overlap: Optional[Share] = None
 

@@ -51,9 +51,8 @@ class LayerTimes:
         yield from self._summary()
         groups: dict[object, list[TimedKernel]] = defaultdict(list)
         for place, kernel in enumerate(self.kernels):
-            groups[place if every or not kernel.layers else (kernel.stage, *kernel.layers)].append(
-                kernel
-            )
+            key = place if every or not kernel.layers else (kernel.stage, *kernel.layers)
+            groups[key].append(kernel)
         by_time = sorted(groups.values(), key=lambda group: -sum(kernel.ms for kernel in group))
         shown = [*groups.values()] if every else by_time[:_ROWS]
         columns = [">stage", "device", "layers", ">ms", ">est. ms", "kernel"]

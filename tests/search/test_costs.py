@@ -4,8 +4,8 @@ import pytest
 from jedic.mapping import Assignment
 from jedic.passes.int8.scheme import rounded_tensors
 from jedic.search.costs import CostModel, Edges, InFlight
+from jedic.search.operations import count_work, steps_of
 from jedic.search.profiles import Corrections
-from jedic.search.workload import count_work, steps_of
 from jedic.targets import TARGETS
 from tools.networks import Net, resnet50
 

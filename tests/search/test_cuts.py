@@ -19,7 +19,7 @@ from jedic.search.branch_and_bound import Found, Search
 from jedic.search.costs import CostModel, InFlight
 from jedic.search.estimate import Workload
 from jedic.search.losses import LossModel
-from jedic.search.workload import float_layers
+from jedic.search.operations import float_layers
 from jedic.targets import TARGETS
 from tests.search.graphs import convolutions, random_network, space_of
 

@@ -9,19 +9,20 @@ from typing import Sequence
 import onnx_graphsurgeon as gs
 
 from jedic.disjoint_sets import DisjointSets
-from jedic.ir.nodes import layer_of, producer, reads, writes
+from jedic.ir.nodes import STAGE, layer_of, producer, reads, writes
 from jedic.targets import Dla
 
 _CHANNEL_BLOCK_BYTES = 32  # CHW16 in FP16, CHW32 in INT8
 _ALWAYS_FP16 = ("LRN", "Sigmoid", "Softmax", "Tanh")
 
 
-def loadables(nodes: Sequence[gs.Node]) -> list[list[gs.Node]]:
-    names = {node.name for node in nodes}
+def loadables(nodes: Sequence[gs.Node], *, within_stages: bool = False) -> list[list[gs.Node]]:
+    """Return the connected pieces. `within_stages` lets no piece cross a cut."""
+    homes = {node.name: within_stages and node.attrs[STAGE] for node in nodes}
     groups = DisjointSets()
     for node in nodes:
-        sources = (producer(tensor) for tensor in reads(node))
-        groups.merge(node.name, *(s.name for s in sources if s and s.name in names))
+        sources = (source.name for source in map(producer, reads(node)) if source is not None)
+        groups.merge(node.name, *(name for name in sources if homes.get(name) == homes[node.name]))
     pieces: dict[object, list[gs.Node]] = {}
     for node in nodes:
         pieces.setdefault(groups.find(node.name), []).append(node)
