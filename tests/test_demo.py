@@ -13,6 +13,6 @@ def test_the_demo_plans_compiles_scores_and_draws(cli):
     )
     assert in_float > 0.9
     assert in_int8 > in_float - 0.03
-    assert re.search("dla0.*on the GPU alone.*INT8 accuracy", out, re.DOTALL)
+    assert re.search("dla0.*On the GPU alone.*INT8 accuracy", out, re.DOTALL)
     assert "self-test passed" in out
     assert len(list(Path("out/drawn").iterdir())) == 100
