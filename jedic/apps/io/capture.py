@@ -42,9 +42,7 @@ class Capture(VideoReader):
         self._device, self._name, self._patience = device, name, patience
         self._capture: Any = None
         self._conversion: int | str | None = None
-        self._calls: SimpleQueue[tuple[Callable[[], Any], futures.Future[Any]] | None] = (
-            SimpleQueue()
-        )
+        self._calls: SimpleQueue[tuple[Any, futures.Future[Any]] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name=f"jedic {name}", daemon=True)
         if sum(each.name == self._thread.name for each in threading.enumerate()) >= _MOST_STUCK:
             raise SourceStalled(name)

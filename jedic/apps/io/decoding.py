@@ -22,7 +22,6 @@ from jedic.apps.io.frame import (
     interval,
     plausible_rate,
 )
-from jedic.apps.io.gaps import TRANSPORT, Gaps
 from jedic.apps.io.yuv import image_of, turned
 from jedic.arrays import Array
 from jedic.errors import InputError
@@ -39,6 +38,11 @@ _JUMP = 600.0  # seconds; a transport stream that skips more has had its clock s
 _UNTIMED = ("mpjpeg", "mjpeg", "jpeg_pipe", "h264", "hevc")  # FFmpeg makes their times up
 _STATING_LENGTH = ("avi", "mov", "matroska")  # it estimates that of the others
 _FRAME_A_PACKET = ("h264", "hevc", "vp9", "mjpeg")  # codecs, unless they are interlaced
+_TRANSPORT = ("mpegts", "mpeg")  # containers that may be joined end to end
+
+_RESUMING = ("matroska", "flv")
+_HEADERS = 128  # bytes between two packets of those, at most
+_DELAY = 4  # packets, at most, from the missing bytes to the missing time
 
 
 class _Lingering:
@@ -89,7 +93,7 @@ class VideoDecoder(VideoReader):
     def frames(self) -> Iterator[DecodedFrame]:
         before, turn, are_in_order = None, None, True
         for stamp, frame in self._decoded():
-            if frame is not None and stamp and before and self._format not in TRANSPORT:
+            if frame is not None and stamp and before and self._format not in _TRANSPORT:
                 are_in_order &= stamp >= before  # or they are the times of decoding
             since, before = self._interval(before, stamp) if are_in_order else None, stamp
             if frame is None:
@@ -154,7 +158,7 @@ class VideoDecoder(VideoReader):
         is_joint = packet.is_keyframe and packet.dts is not None and packet.dts < self._dts
         self._dts = -math.inf if packet.dts is None else packet.dts
         try:
-            if is_joint and self._format in TRANSPORT:
+            if is_joint and self._format in _TRANSPORT:
                 frames = codec.decode(None)
                 codec.flush_buffers()
             return [*frames, *codec.decode(packet)]
@@ -164,14 +168,14 @@ class VideoDecoder(VideoReader):
     def _packets(self) -> Iterator[av.Packet[Any] | None]:
         """Yield the video's packets, and None for a stretch of a file that cannot be read."""
         faults, count, latest, is_cut = 0, 0, None, False
-        gaps = Gaps(self._format, self.fps or USUAL_FPS)
+        gaps = _Gaps(self._format, self.fps or USUAL_FPS)
         while faults < (_MOST_FAULTS if self._is_file else 1):
             try:
                 for packet in self._demux():
                     if (stamp := self._stamp(packet)) is not None:
                         length = (packet.duration or 0) * packet.time_base
                         self.reached = max(self.reached, stamp + length)  # sound's count too
-                    is_cut = packet.is_corrupt and self._format not in TRANSPORT
+                    is_cut = packet.is_corrupt and self._format not in _TRANSPORT
                     if is_cut and not self._is_file:
                         raise EOFError  # the connection ended within it
                     gaps.note(packet)
@@ -211,7 +215,7 @@ class VideoDecoder(VideoReader):
 
     def _interval(self, before: float | None, now: float | None) -> float | None:
         since = interval(before, now)
-        return None if self._format in TRANSPORT and (since or 0) > _JUMP else since
+        return None if self._format in _TRANSPORT and (since or 0) > _JUMP else since
 
     def _stated_seconds(self) -> float:
         stream = self._stream
@@ -263,3 +267,33 @@ def _open(where: Path | str, name: str, patience: float | None) -> Any:
         container.close()
         raise InputError(f"{name} holds no video that FFmpeg decodes.", "Convert it to H.264.")
     return container
+
+
+class _Gaps:
+    """Notices the stretches that FFmpeg cannot parse, and passes by without an error.
+
+    Both bytes and time must be missing. A variable rate lacks only time, and a joint bytes.
+    """
+
+    def __init__(self, container: str, fps: float) -> None:
+        self._container, self._fps = container, fps
+        self._end: int | None = None  # of the latest packet, in the file
+        self._dts: int | None = None  # of the video's latest packet
+        self._suspects = 0  # packets to come
+
+    def note(self, packet: Any) -> None:
+        """Take each packet of every stream."""
+        if self._container in _TRANSPORT and packet.is_corrupt:
+            self._suspects = _DELAY
+        elif self._container in _RESUMING and packet.pos is not None:
+            if self._end is not None and packet.pos - self._end > _HEADERS:
+                self._suspects = _DELAY
+            self._end = packet.pos + packet.size
+
+    def precedes(self, packet: Any) -> bool:
+        """Take each packet of the video, and say whether there is a gap before it."""
+        before, self._dts = self._dts, packet.dts
+        ticks = 0 if before is None or packet.dts is None else packet.dts - before
+        is_gap = self._suspects > 0 and ticks * packet.time_base * self._fps > 2.5
+        self._suspects = 0 if is_gap else self._suspects - 1
+        return bool(is_gap)
