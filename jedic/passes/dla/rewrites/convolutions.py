@@ -40,7 +40,7 @@ def convolve(
 ) -> gs.Tensor:
     """Emit a convolution, in as many parts as the convolution buffer needs.
 
-    DisjointSets are independent, so they are shared out and joined. The input channels of a single
+    Groups are independent, so they are shared out and joined. The input channels of a single
     group are shared out and their results added.
     """
     channels, width = x.shape[1], x.shape[3]
