@@ -5,6 +5,7 @@ import json
 import numpy as np
 
 from tests.doubles.tensorrt.binding import Field, only, start_cuda
+from tests.doubles.tensorrt.implicit_int8 import round_by_ranges
 from tests.doubles.tensorrt.objections import objection
 from tests.doubles.tensorrt.placement import fuse, place
 
@@ -114,6 +115,8 @@ class Builder:
         }
         spoilt = _padded_in_int8(network) if on_dla and controls.xavier else ()
         model = _executable(parser._model, "FP16" in config._flags, spoilt)
+        if on_dla and "INT8" in config._flags:
+            round_by_ranges(model.graph, network._layers)
         plan = json.dumps(header).encode() + b"\n" + model.SerializeToString()
         controls.builds.append({**header, "plan": plan})
         return memoryview(plan)
