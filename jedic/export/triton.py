@@ -71,6 +71,8 @@ def _write_models(bundle: Bundle, output: Path, name: str) -> None:
     ensemble = _ensemble(name, manifest, models)
     with exporting(output, f"{name}/{RECORD}") as new:
         _write_config(new / name, ensemble)
+        # Even an ensemble needs a version, and git and many copies would drop an empty folder.
+        (new / name / "1" / ".keep").touch()
         for model in models:
             _write_config(new / model.name, _stage_config(model))
             _copy_files(bundle, model, new / model.name / "1")
@@ -166,7 +168,7 @@ def _copy_files(bundle: Bundle, model: _Model, folder: Path) -> None:
 
 
 def _write_config(folder: Path, config: Message) -> None:
-    (folder / "1").mkdir(parents=True)  # even an ensemble needs a version
+    (folder / "1").mkdir(parents=True)
     (folder / "config.pbtxt").write_text(_MARK + to_text(config), "ascii")
 
 

@@ -206,6 +206,16 @@ def test_a_stage_that_tensorrt_cannot_take_whole_goes_to_nvinferserver(machines,
     assert export_deepstream(bundle, tmp_path / "ds").name == "config_inferserver.txt"
 
 
+def test_an_export_for_nvinfer_leaves_nothing_of_one_for_nvinferserver(machines, tmp_path):
+    export_deepstream(shapes(tmp_path), tmp_path / "ds")
+    assert (tmp_path / "ds" / "triton").is_dir()
+    machines.jetson()
+
+    export_deepstream(shapes(tmp_path, **ON_A_BOARD), tmp_path / "ds")
+
+    assert not (tmp_path / "ds" / "triton").exists()
+
+
 def test_an_ensemble_that_could_not_take_a_short_batch_is_refused(tmp_path):
     with pytest.raises(jedic.InputError, match="--batch 1"):
         export_deepstream(shapes(tmp_path, split="cpu:cpu", batch=2), tmp_path / "ds")
