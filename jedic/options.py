@@ -148,7 +148,7 @@ class Recipe:
     classes: int | None = _option(
         "The number of classes of a zoo network.", int, read=_whole(1, limits.TENSOR_ELEMENTS)
     )
-    pin: Any = _option("Hold layers to a device: 10-20=gpu.", list, "LAYERS=DEVICE")
+    pin: Any = _option("Pin layers to a device: 10-20=gpu.", list, "LAYERS=DEVICE")
     layer_precision: Any = _option("Set layers' precision: 0-3=fp16.", list, "LAYERS=P")
     fp16_fallback: Any = _option(
         "Layers to take out of INT8: 0-3,9. The accuracy check adds what it must.", list, "LAYERS"
@@ -176,7 +176,7 @@ class Recipe:
         read=_whole(1, limits.STAGES),
     )
     embed: bool = _option(
-        "Pre- and post-process in the graph: bytes in, the best few out.", bool, default=False
+        "Pre- and post-process in the graph: uint8 in, the top results out.", bool, default=False
     )
     frame_size: Any = _option(
         "Embed the resize too, for frames of this size.", str, "WxH", _frame_size
@@ -202,7 +202,7 @@ class Recipe:
     )
     app: str | None = _option("Pre- and post-processing: a name, or module:Class.", read=_text)
     preprocess: Any = _option(
-        "How pictures are scaled: imagenet, inception, clip, unit or bytes; or Hugging Face's "
+        "How images are scaled: imagenet, inception, clip, unit or bytes; or Hugging Face's "
         "preprocessor_config.json or timm's config.json. compile finds those beside the model.",
         metavar="NAME|FILE",
     )

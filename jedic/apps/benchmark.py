@@ -37,7 +37,7 @@ HOST_STEPS = {"pre": "pre-processing", "post": "post-processing"}
 _MOST_SECONDS = 600  # the spans are kept
 _FEWEST_BATCHES = 6
 _ARRAYS = 4
-_PICTURES, _PICTURE_SIZE = 8, (640, 480)
+_IMAGES, _IMAGE_SIZE = 8, (640, 480)
 
 
 class Activity(NamedTuple):
@@ -218,7 +218,7 @@ def _device_shares(spans: Iterable[Span], seconds: float) -> dict[str, float]:
 
 
 @contextmanager
-def inputs_or_made_up(
+def inputs_or_synthetic(
     inputs: Sequence[StrPath], manifest: Manifest, app: str | None
 ) -> Iterator[Sequence[StrPath]]:
     """Yield the inputs. Without any, yield JPEG files, or arrays if the bundle takes none."""
@@ -230,9 +230,9 @@ def inputs_or_made_up(
     name = app or (task.name if task.is_settled else "tensors")
     with tempfile.TemporaryDirectory(prefix="jedic-") as folder:
         if name != "tensors":
-            for number in range(_PICTURES):
-                picture = cv2.imencode(".jpg", paint(random, *_PICTURE_SIZE)[0])[1]
-                Path(folder, f"{number}.jpg").write_bytes(picture.tobytes())
+            for number in range(_IMAGES):
+                image = cv2.imencode(".jpg", paint(random, *_IMAGE_SIZE)[0])[1]
+                Path(folder, f"{number}.jpg").write_bytes(image.tobytes())
             yield [folder]
             return
         path = Path(folder, "frames.npz")

@@ -8,7 +8,7 @@ from typing import Any, Callable, Iterable
 import numpy as np
 
 from jedic.apps.images import full_size
-from jedic.apps.inference import PictureJob
+from jedic.apps.inference import ImageJob
 from jedic.apps.pixels import Image
 from jedic.apps.predictor import Predictor
 from jedic.apps.results import Detections
@@ -39,7 +39,7 @@ class Cascade:
             then = [*map(dict(zip(places, results)).get, range(len(found)))]
             return finish(Followed(*found.as_kept(), then, self._second.names))
 
-        return Later([submit(PictureJob(image.crop(regions[place]))) for place in places], gather)
+        return Later([submit(ImageJob(image.crop(regions[place]))) for place in places], gather)
 
 
 def classes_to_follow(app: Application, given: str | Iterable[str | int] | None) -> set[int] | None:

@@ -71,9 +71,9 @@ def upright_size(path: Path) -> tuple[int, int] | None:
     import PIL.Image
 
     try:
-        with PIL.Image.open(path, formats=["JPEG", "PNG", "BMP", "TIFF", "WEBP"]) as picture:
-            is_turned = "exif" in picture.info and _orientation(picture) >= 5
-            return (picture.height, picture.width) if is_turned else picture.size
+        with PIL.Image.open(path, formats=["JPEG", "PNG", "BMP", "TIFF", "WEBP"]) as image:
+            is_turned = "exif" in image.info and _orientation(image) >= 5
+            return (image.height, image.width) if is_turned else image.size
     except (OSError, ValueError, SyntaxError, PIL.Image.DecompressionBombError):
         return None
 
@@ -94,8 +94,8 @@ def read_image(path: Path, needed: Callable[[int, int], tuple[int, int]] | None 
     width, height = header[:2] if header.orientation < 5 else header[1::-1]
     reduction = 1
     if needed and header.kind == "plain" and width and height:
-        across, down = needed(width, height)
-        fitting = (n for n in _OPENCV_FLAGS if width >= n * across and height >= n * down)
+        new_width, new_height = needed(width, height)
+        fitting = (n for n in _OPENCV_FLAGS if width >= n * new_width and height >= n * new_height)
         reduction = next(fitting, 1)
     for decode in _CHAINS[
         "turned" if header.kind == "other" and header.orientation > 1 else header.kind
@@ -145,11 +145,11 @@ def _with_pillow(file: _File) -> Array | None:
     from PIL import ImageOps
 
     with _open_with_pillow(file.data) as stored:
-        picture: Any = ImageOps.exif_transpose(stored)
-    if picture.mode[0] in "IF":  # Pillow's own conversion clips these instead of scaling
-        is_short = picture.mode.startswith("I;16") or stored.format in ("PNG", "PPM")
-        return np.asarray(picture, np.uint16 if is_short and picture.mode != "F" else None)
-    return cv2.cvtColor(np.asarray(picture.convert("RGB")), cv2.COLOR_RGB2BGR)
+        image: Any = ImageOps.exif_transpose(stored)
+    if image.mode[0] in "IF":  # Pillow's own conversion clips these instead of scaling
+        is_short = image.mode.startswith("I;16") or stored.format in ("PNG", "PPM")
+        return np.asarray(image, np.uint16 if is_short and image.mode != "F" else None)
+    return cv2.cvtColor(np.asarray(image.convert("RGB")), cv2.COLOR_RGB2BGR)
 
 
 def _with_ffmpeg(file: _File) -> Array | None:
@@ -164,8 +164,8 @@ def _with_ffmpeg(file: _File) -> Array | None:
     pixels = decoder.decode(av.Packet(file.data))[0].to_ndarray(format="bgr24")
     orientation = file.header.orientation
     turned = pixels.swapaxes(0, 1) if orientation >= 5 else pixels
-    down, across = (-1 if orientation in flips else 1 for flips in ((3, 4, 7, 8), (2, 3, 6, 7)))
-    return np.ascontiguousarray(turned[::down, ::across])
+    y_step, x_step = (-1 if orientation in flips else 1 for flips in ((3, 4, 7, 8), (2, 3, 6, 7)))
+    return np.ascontiguousarray(turned[::y_step, ::x_step])
 
 
 def _has_half_range_steps(data: bytes) -> bool:
@@ -196,12 +196,12 @@ def _header(data: bytes) -> _Header:
         return _jpeg_header(data) or _deep_jpeg_header(data) or _Header(kind="plain")
     try:
         if data.startswith(b"\x89PNG"):  # by its own class, as Pillow's limit is below ours
-            picture: Any = PngImagePlugin.PngImageFile(io.BytesIO(data))
+            image: Any = PngImagePlugin.PngImageFile(io.BytesIO(data))
             if b"eXIf" not in data and b"profile type exif" not in data:  # asking would decode it
-                return _Header(*picture.size)
+                return _Header(*image.size)
         else:
-            picture = _open_with_pillow(data)
-        return _Header(*picture.size)._replace(orientation=_orientation(picture))
+            image = _open_with_pillow(data)
+        return _Header(*image.size)._replace(orientation=_orientation(image))
     except Image.DecompressionBombError:
         return _Header(limits.IMAGE_PIXELS, limits.IMAGE_PIXELS)
     except Exception:
@@ -212,17 +212,17 @@ def _jpeg_header(data: bytes) -> _Header | None:
     from PIL.JpegImagePlugin import JpegImageFile
 
     try:
-        picture = JpegImageFile(file := io.BytesIO(data))
+        image = JpegImageFile(file := io.BytesIO(data))
         lossless = _LOSSLESS_FRAME.search(data, 0, file.tell())
-        orientation = _orientation(picture) if "exif" in picture.info else 1
+        orientation = _orientation(image) if "exif" in image.info else 1
     except Exception:
         return None
-    kind = "exotic" if lossless else "cmyk" if picture.mode == "CMYK" else "plain"
-    return _Header(*picture.size, kind, orientation, 8, len(picture.mode))
+    kind = "exotic" if lossless else "cmyk" if image.mode == "CMYK" else "plain"
+    return _Header(*image.size, kind, orientation, 8, len(image.mode))
 
 
-def _orientation(picture: PIL.Image.Image) -> int:
-    stated = picture.getexif().get(_ORIENTATION_TAG, 1)
+def _orientation(image: PIL.Image.Image) -> int:
+    stated = image.getexif().get(_ORIENTATION_TAG, 1)
     return int(stated) if stated in range(1, 9) else 1
 
 

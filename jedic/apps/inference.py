@@ -1,4 +1,4 @@
-"""Pictures through a pipeline and its application: the batches of `Predictor` and `jedic run`."""
+"""Images through a pipeline and its application: the batches of `Predictor` and `jedic run`."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from jedic.runtime.intake import Intake, check_workers, worker_counts
 from jedic.runtime.pipeline import Pipeline
 
 
-class PictureJob:
+class ImageJob:
     """An image, a path, or arrays by name. `finish(job, result)` makes its future's value."""
 
     image: Image | None = None  # once it has been read
@@ -33,12 +33,12 @@ class PictureJob:
     def __init__(
         self,
         content: Any,
-        finish: Callable[[PictureJob, Any], Any] = lambda job, result: result,
+        finish: Callable[[ImageJob, Any], Any] = lambda job, result: result,
         *,
         is_tile: bool = False,
     ) -> None:
         self.content, self.finish, self.is_tile = content, finish, is_tile
-        self.tiles: Mapping[Region, Future[tuple[PictureJob, Detections]]] = {}
+        self.tiles: Mapping[Region, Future[tuple[ImageJob, Detections]]] = {}
 
 
 class Inference:
@@ -56,9 +56,9 @@ class Inference:
     ) -> None:
         self.manifest, self.app, self.tile = pipeline.bundle.manifest, app, tile
         self.kernel = trusted_kernel(pipeline.front_end.driver, app)
-        self.after_resizing = self.manifest.first_reader(self.manifest.picture_input)
+        self.after_resizing = self.manifest.first_reader(self.manifest.image_input)
         workers = check_workers(*worker_counts(self.manifest, pre_workers, post_workers))
-        new_batch, size = partial(_Pictures, self), self.manifest.batch
+        new_batch, size = partial(_Images, self), self.manifest.batch
         self.intake = Intake(pipeline.front_end, new_batch, size, max_wait, workers)
 
     def snapshot(self, image: Image) -> Image:
@@ -69,8 +69,8 @@ class Inference:
         return image
 
 
-class _Pictures:
-    def __init__(self, inference: Inference, slot: Slot, jobs: Sequence[PictureJob]) -> None:
+class _Images:
+    def __init__(self, inference: Inference, slot: Slot, jobs: Sequence[ImageJob]) -> None:
         self._inference, self._slot = inference, slot
         self._manifest, self._app = inference.manifest, inference.app
         self._regions = slot.regions if inference.kernel else None
@@ -79,12 +79,12 @@ class _Pictures:
             self._regions is not None or not all(self._app.is_frame(job.content) for job in jobs)
         )
         self._inputs = slot.inputs(resized=self._skips_resizing)
-        self._jobs: list[PictureJob] = []
+        self._jobs: list[ImageJob] = []
         self._contexts: list[Any] = []
         self._outputs: BatchOutputs | None = None
         self._results: Sequence[Any] | Failed | None = None
 
-    def add(self, item: PictureJob) -> None:
+    def add(self, item: ImageJob) -> None:
         item.started, content = perf_counter(), item.content
         tile = None if item.is_tile else self._inference.tile
         if isinstance(content, Path):
@@ -95,7 +95,7 @@ class _Pictures:
         row.regions = self._regions
         context = self._app.preprocess(content, row)
         if tile and (regions := tiles_of(content.width, content.height, tile)):
-            tiles = (PictureJob(content.crop(x), lambda *both: both, is_tile=True) for x in regions)
+            tiles = (ImageJob(content.crop(x), lambda *both: both, is_tile=True) for x in regions)
             item.tiles = dict(zip(regions, self._inference.intake.submit_first(tiles)))
         self._jobs.append(item)
         self._contexts.append(context)
@@ -126,7 +126,7 @@ class _Pictures:
         return job.finish(job, result)
 
 
-def _merged(app: Application, job: PictureJob, whole: Detections, tiles: list[Any]) -> Any:
+def _merged(app: Application, job: ImageJob, whole: Detections, tiles: list[Any]) -> Any:
     detector = as_detector(app)
     assert detector is not None and job.image is not None
     jobs, found = zip(*tiles)

@@ -18,7 +18,7 @@ _FROM_BT601 = {"nv12": cv2.COLOR_YUV2BGR_NV12, "i420": cv2.COLOR_YUV2BGR_I420}
 
 
 class Image:
-    """An upright picture, and the size at which results are reported.
+    """An upright image, and the size at which results are reported.
 
     `pixels` is smaller than `width` x `height` where a JPEG was decoded at reduced size.
     """
@@ -73,7 +73,7 @@ def _raw_frame(array: Any, format: str | None, colours: str) -> RawFrame:
     interface = getattr(array, "__cuda_array_interface__", None)
     if interface is None and not isinstance(array, np.ndarray):
         raise InputError(
-            f"a {type(array).__name__} is not a picture.",
+            f"a {type(array).__name__} is not an image.",
             "Give a path, or an array of uint8 as height x width x 3, in BGR order.",
         )
     shape, dtype = (
@@ -92,7 +92,7 @@ def _raw_frame(array: Any, format: str | None, colours: str) -> RawFrame:
     elif format != plain:
         raise InputError(
             f"an array with shape {tuple(shape)} is not in the format {format}.",
-            "NV12 and I420 are one channel, of an even width and 1.5 times the picture's height.",
+            "NV12 and I420 are one channel, of an even width and 1.5 times the image's height.",
         )
     if format == "i420" and interface and (interface.get("strides") or [width])[0] != width:
         raise InputError("I420 in GPU memory must be contiguous.", "Copy it there first.")

@@ -1,4 +1,4 @@
-"""Pictures in memory to results."""
+"""Images in memory to results."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Callable, Iterable, Iterator, Mapping, Sequence
 
-from jedic.apps.inference import Inference, PictureJob
+from jedic.apps.inference import ImageJob, Inference
 from jedic.apps.pixels import Image
 from jedic.apps.tasks.registry import TaskRequest, open_application
 from jedic.apps.tasks.settling import Preprocess
@@ -27,8 +27,8 @@ ImageLike = Any  # a path, an Image, or an array on the host or the GPU
 class Predictor:
     """A bundle with its application. Several threads may use one at once, and share its batches.
 
-    A picture is bytes as OpenCV gives them, on the host or the GPU, an `Image`, or a file's path.
-    A batch leaves when it is full, or `max_wait` seconds after its first picture came. `app`,
+    An image is bytes as OpenCV gives them, on the host or the GPU, an `Image`, or a file's path.
+    A batch leaves when it is full, or `max_wait` seconds after its first image came. `app`,
     `preprocess`, `options`, `names` and `tile` are those of `run_bundle`; any other keyword is the
     `Pipeline`'s.
     """
@@ -47,13 +47,16 @@ class Predictor:
     ) -> None:
         check_max_wait(max_wait)
         if max_wait is None or max_wait > threading.TIMEOUT_MAX:
-            raise InputError("a lone picture would wait for ever.", "Give max_wait in seconds.")
+            raise InputError(
+                "max_wait is unlimited, so a partial batch would never be sent.",
+                "Give max_wait in seconds.",
+            )
         self.bundle = Bundle(bundle)
         manifest = self.bundle.manifest
         application = open_application(manifest, TaskRequest(app, preprocess, options, names))
         if not application.takes_images:
             raise InputError(
-                f"{self.bundle.path} has no application, so it takes arrays and not pictures.",
+                f"{self.bundle.path} has no application, so it takes arrays and not images.",
                 "Compile it with --app or --preprocess, or run it with jedic.Pipeline.",
             )
         application.task.require_settled()
@@ -74,12 +77,12 @@ class Predictor:
         return self.inference.intake.call(self._job(picture, Image.anew))
 
     def submit(self, picture: ImageLike) -> Future[Any]:
-        """Queue a copy of the picture, waiting only if the queue is full."""
+        """Queue a copy of the image, waiting only if the queue is full."""
         self._pipeline.front_end.check_running()
         return self.inference.intake.submit(self._job(picture, self.inference.snapshot))
 
     def map(self, pictures: Iterable[ImageLike]) -> Iterator[Any]:
-        """Yield each picture's result in order, reading at most a batch for each buffer ahead."""
+        """Yield each image's result in order, reading at most a batch for each buffer ahead."""
         intake = self.inference.intake
         pending: deque[Future[Any]] = deque()
         try:
@@ -98,18 +101,18 @@ class Predictor:
                 future.cancel()
 
     def close(self) -> None:
-        """Finish the pictures that were submitted, and return once everything is freed."""
+        """Finish the images that were submitted, and return once everything is freed."""
         self._pipeline.close()
 
-    def _submit_each(self, pictures: Iterable[ImageLike]) -> Iterator[Future[Any]]:
+    def _submit_each(self, images: Iterable[ImageLike]) -> Iterator[Future[Any]]:
         """An error takes its place in the order, so that the results before it still come."""
         try:
-            yield from map(self.submit, pictures)
+            yield from map(self.submit, images)
         except Exception as error:
             yield failed(error)
 
     @staticmethod
-    def _job(picture: ImageLike, keep: Callable[[Image], Image]) -> PictureJob:
-        if isinstance(picture, (str, os.PathLike)):
-            return PictureJob(Path(picture))
-        return PictureJob(keep(picture if isinstance(picture, Image) else Image.of(picture)))
+    def _job(image: ImageLike, keep: Callable[[Image], Image]) -> ImageJob:
+        if isinstance(image, (str, os.PathLike)):
+            return ImageJob(Path(image))
+        return ImageJob(keep(image if isinstance(image, Image) else Image.of(image)))

@@ -17,7 +17,7 @@ import cv2
 from jedic.apps.cascade import Cascade, classes_to_follow
 from jedic.apps.evaluation.scoring import open_scorer
 from jedic.apps.images import UnreadableImage
-from jedic.apps.inference import Inference, PictureJob
+from jedic.apps.inference import ImageJob, Inference
 from jedic.apps.io.camera import SourceLost
 from jedic.apps.io.drawing import Drawing
 from jedic.apps.io.frame import Frame
@@ -185,20 +185,20 @@ def run(
     if max_wait is None and source.cameras:
         max_wait = _LIVE_MAX_WAIT
 
-    def finish(frame: Frame, job: PictureJob, result: Any) -> _Finished | Later:
+    def finish(frame: Frame, job: ImageJob, result: Any) -> _Finished | Later:
         if cascade is None:
             return prepare(frame, job, result)
         assert job.image is not None
         return cascade.follow(job.image, frame.content, result, partial(prepare, frame, job))
 
-    def prepare(frame: Frame, job: PictureJob, result: Any) -> _Finished:
+    def prepare(frame: Frame, job: ImageJob, result: Any) -> _Finished:
         latency = perf_counter() - (frame.captured or job.started)
         prepared = [writer.prepare(frame, job.image, result) for writer in writers]
         return _Finished(frame.source, latency, result, prepared, job.has_lost_candidates)
 
-    def job_of(frame: Frame) -> PictureJob:
+    def job_of(frame: Frame) -> ImageJob:
         content = frame.content.anew() if isinstance(frame.content, Image) else frame.content
-        return PictureJob(content, partial(finish, frame))
+        return ImageJob(content, partial(finish, frame))
 
     with ExitStack() as opened:
         if (threads := cv2.getNumThreads()) > 1:

@@ -118,7 +118,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     post_workers: Optional[Workers] = None
     inputs: List[TensorSpec]
     outputs: List[TensorSpec]
-    # With --frame-size, the one tensor that the resizing gives. Other pictures may enter there.
+    # With --frame-size, the one tensor that the resizing gives. Other images may enter there.
     resized: List[TensorSpec] = []
     stages: Annotated[List[Stage], msgspec.Meta(min_length=1, max_length=limits.STAGES)]
     # The type in which a tensor travels between GPU and DLA stages, where it is not its own.
@@ -152,8 +152,8 @@ class Manifest(msgspec.Struct, kw_only=True):
         return str((self.metadata.get(TASK) or {}).get("name", "tensors"))
 
     @property
-    def picture_input(self) -> TensorSpec:
-        """The tensor that holds pictures at the network's own size."""
+    def image_input(self) -> TensorSpec:
+        """The tensor that holds images at the network's own size."""
         return (self.resized or self.inputs)[0]
 
     def first_reader(self, tensor: TensorSpec) -> int:
@@ -163,7 +163,7 @@ class Manifest(msgspec.Struct, kw_only=True):
 
     def entries(self, *, resized: bool) -> List[TensorSpec]:
         """Return the tensors to fill: the inputs, or with `resized`, that in the first's place."""
-        return [self.picture_input, *self.inputs[1:]] if resized else self.inputs
+        return [self.image_input, *self.inputs[1:]] if resized else self.inputs
 
     def named_files(self) -> List[str]:
         """Return the files that the stages and the self-test refer to."""

@@ -13,7 +13,9 @@ if TYPE_CHECKING:
 
 Inputs = Annotated[
     Optional[List[str]],
-    Argument(metavar="[INPUT]...", help="What to measure on, as for run. Default: made-up input."),
+    Argument(
+        metavar="[INPUT]...", help="What to measure on, as for run. Default: synthetic input."
+    ),
 ]
 
 
@@ -21,7 +23,7 @@ def command(
     bundle: BundleArgument,
     inputs: Inputs = None,
     seconds: Annotated[float, Option(help="How long to measure.")] = 3.0,
-    warm_up: Annotated[float, Option(metavar="SECONDS", help="How long to run first.")] = 1.0,
+    warm_up: Annotated[float, Option(metavar="SECONDS", help="How long to warm up.")] = 1.0,
     baseline: Annotated[
         bool, Option("--baseline", help="Also measure one batch at a time, with no overlap.")
     ] = False,
@@ -31,9 +33,9 @@ def command(
     layers: Annotated[
         bool, Option("--layers", help="Also time each layer, with TensorRT's profiler.")
     ] = False,
-    every: Annotated[bool, Option("--all", help="Do that, and list every kernel.")] = False,
+    every: Annotated[bool, Option("--all", help="As --layers, and list every kernel.")] = False,
     html: Annotated[
-        flags.File, Option(metavar="FILE", help="Do that, and write a page with the times.")
+        flags.File, Option(metavar="FILE", help="As --layers, and write an HTML page.")
     ] = None,
     as_json: flags.Json = False,
     buffers: Annotated[Optional[int], Option(help="Batches that can be in flight.")] = None,
@@ -49,7 +51,7 @@ def command(
     from functools import partial
 
     from jedic.apps import Source
-    from jedic.apps.benchmark import bench, inputs_or_made_up
+    from jedic.apps.benchmark import bench, inputs_or_synthetic
     from jedic.autobuild import ensure_built
     from jedic.bundle.reader import Bundle, files_of
     from jedic.overwriting import refuse_overwriting
@@ -68,7 +70,7 @@ def command(
         opened.require_graphs("--layers")
     with output.progress() as progress:
         ensure_built(opened, backend, plugins=plugin or (), progress=progress)
-    with inputs_or_made_up(inputs or (), opened.manifest, app) as frames:
+    with inputs_or_synthetic(inputs or (), opened.manifest, app) as frames:
         measure = partial(
             bench,
             bundle,
@@ -89,12 +91,12 @@ def command(
         extra.update(times.to_json() if times else {})
         output.print_json({**_as_json(result), "made_up_input": not inputs, **extra})
     else:
-        output.show(_text(result, serial, made_up=not inputs))
+        output.show(_text(result, serial, synthetic=not inputs))
         output.show(times.text(every=every) if times else iter(()))
     if trace is not None:
         write_trace(trace, result.spans)
     if times is not None and html is not None:
-        write_page(html, times.page(_text(result, serial, made_up=not inputs)))
+        write_page(html, times.page(_text(result, serial, synthetic=not inputs)))
 
 
 def _as_json(result: "Benchmark") -> Dict[str, Any]:
@@ -102,9 +104,9 @@ def _as_json(result: "Benchmark") -> Dict[str, Any]:
     return {**fields, "steps": [step._asdict() for step in result.steps]}
 
 
-def _text(result: "Benchmark", serial: Optional["Benchmark"], *, made_up: bool) -> Text:
+def _text(result: "Benchmark", serial: Optional["Benchmark"], *, synthetic: bool) -> Text:
     where = " (a reference run on the CPU)" if result.is_reference else ""
-    what = "made-up frames" if made_up else "frames"
+    what = "synthetic frames" if synthetic else "frames"
     yield f"Measured{where}, over {result.frames:,} {what}: {_speed(result)}"
     yield Table(
         ["step", "device", ">ms", ">busy"],

@@ -11,9 +11,9 @@ from jedic.options import OF_A_COMPARISON
 @flags.taking(*OF_A_COMPARISON)
 def command(
     first: Annotated[str, Argument(metavar="A", help="The reference: a model or a bundle.")],
-    second: Annotated[str, Argument(metavar="B", help="The model or bundle to hold against it.")],
+    second: Annotated[str, Argument(metavar="B", help="The model or bundle to compare with it.")],
     inputs: Annotated[
-        List[str], Argument(metavar="INPUT...", help="Pictures, videos or arrays, as for run.")
+        List[str], Argument(metavar="INPUT...", help="Images, videos or arrays, as for run.")
     ],
     as_json: flags.Json = False,
     html: flags.Html = None,
@@ -21,7 +21,7 @@ def command(
     limit: Annotated[Optional[int], Option(help="Stop after this many frames.")] = None,
     **given: Any,
 ) -> None:
-    """Measure how far two models or bundles agree, and find the layer where they part."""
+    """Measure how far two models or bundles agree, and find the layer where they diverge."""
     from jedic.comparison.comparing import compare
     from jedic.report.page import refuse_foreign_page
 

@@ -11,12 +11,12 @@ from typing_extensions import Annotated
 
 from jedic.cli import output
 
-_SCORED_PICTURES, _CALIBRATION_PICTURES = 100, 40
+_SCORED_IMAGES, _CALIBRATION_IMAGES = 100, 40
 
 
 def command(
     folder: Annotated[
-        Path, typer.Option("--output", "-o", help="The folder for its bundles and pictures.")
+        Path, typer.Option("--output", "-o", help="The folder for its bundles and images.")
     ] = Path("out"),
 ) -> None:
     """Plan YOLOv4 for a Jetson, then compile and score a small trained detector."""
@@ -28,9 +28,9 @@ def command(
         f"--target {here if here.jetson else 'orin'} --split auto --precision int8 --embed".split()
     )
     folder = folder.absolute() if str(folder).startswith("-") else folder
-    pictures, calibration, drawn = folder / "pictures", folder / "calibration", folder / "drawn"
-    scoring = pictures, "--annotations", write_dataset(pictures, _SCORED_PICTURES, seed=0)
-    write_dataset(calibration, _CALIBRATION_PICTURES, seed=1)
+    images, calibration, drawn = folder / "pictures", folder / "calibration", folder / "drawn"
+    scoring = images, "--annotations", write_dataset(images, _SCORED_IMAGES, seed=0)
+    write_dataset(calibration, _CALIBRATION_IMAGES, seed=1)
     shapes, plain = folder / "shapes.jedic", folder / "shapes-float.jedic"
 
     _jedic("inspect", "zoo:yolov4", *flags)
@@ -41,7 +41,7 @@ def command(
     in_float = _ap(_jedic("run", plain, *scoring))
     how = "measured on this machine's devices" if here.jetson else "simulated on the CPU"
     output.say(
-        f"AP on {_SCORED_PICTURES} generated pictures: {in_float:.3f} in float, "
+        f"AP on {_SCORED_IMAGES} generated images: {in_float:.3f} in float, "
         f"{compiled:.3f} as compiled ({how})."
     )
     output.say(f"The detections are drawn in {drawn}.")

@@ -19,7 +19,7 @@ File = Optional[Path]
 
 ModelArgument = Annotated[str, Argument(metavar="MODEL", help="x.onnx, x.cfg or zoo:NAME.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
-Html = Annotated[File, Option(metavar="FILE", help="Also write it as one page, to explore.")]
+Html = Annotated[File, Option(metavar="FILE", help="Also write an interactive HTML page.")]
 Every = Annotated[bool, Option("--all", help="List every layer, and all other rows.")]
 BundleArgument = Annotated[Path, Argument(metavar="BUNDLE", help="A compiled bundle.")]
 

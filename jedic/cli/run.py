@@ -37,11 +37,10 @@ def command(
         ),
     ] = None,
     threshold: Annotated[
-        Optional[float], Option(help="Least score. [default: 0.25; with --annotations 0.005]")
+        Optional[float],
+        Option(help="Confidence threshold. [default: 0.25; with --annotations 0.005]"),
     ] = None,
-    nms: Annotated[
-        Optional[float], Option(help="Overlap above which a box is dropped. [default: 0.45]")
-    ] = None,
+    nms: Annotated[Optional[float], Option(help="IoU threshold of NMS. [default: 0.45]")] = None,
     draw: Annotated[
         Optional[Path], Option(help="Draw the results into a folder, or a video such as x.mp4.")
     ] = None,

@@ -13,7 +13,7 @@ from jedic.options import FLAGS
 def command(
     model: flags.ModelArgument,
     inputs: Inputs = None,
-    budget: Annotated[float, Option(metavar="MINUTES", help="The most time to take.")] = 10.0,
+    budget: Annotated[float, Option(metavar="MINUTES", help="The time limit.")] = 10.0,
     objective: Annotated[
         str, Option(help="fps, or energy for each image, which needs tegrastats.")
     ] = "fps",

@@ -30,7 +30,7 @@ def command(
                 check.tensor or "-",
                 f"{check.error:.1e}" if check.tensor else "-",
                 f"{check.tolerance:.2g}",
-                "ok" if check.passed else "DEPARTS",
+                "ok" if check.passed else "FAILED",
             ]
             for check in verdict.checks
         ],

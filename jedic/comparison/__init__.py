@@ -1,1 +1,1 @@
-"""`jedic compare`: how far two models or bundles agree, and the layer where they part."""
+"""`jedic compare`: how far two models or bundles agree, and the layer where they diverge."""

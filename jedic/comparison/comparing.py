@@ -39,7 +39,7 @@ def compare(
 ) -> Comparison:
     """Do what `jedic compare` does. `a` is the reference, and each may be a model or a bundle.
 
-    `inputs` is one or several of what `jedic run` takes, of pictures in memory, or of arrays.
+    `inputs` is one or several of what `jedic run` takes, of images in memory, or of arrays.
     Further keywords are those of `compile` that say how a model is loaded and run.
     """
     for name in given.keys() - {*OF_A_COMPARISON, "progress"}:
@@ -62,9 +62,11 @@ def compare(
             found.add(group, [side.batches(contents) for side in sides])
             options.progress("Running both", found.frames, samples.total)
     if not found.frames:
-        raise InputError("none of the inputs could be read.", "Give other pictures.")
-    parting = diagnose(found, libraries, options.progress)
-    return Comparison.of(found, parting, [each is not None for each in plans], samples.unreadable)
+        raise InputError("none of the inputs could be read.", "Give other images.")
+    divergence = diagnose(found, libraries, options.progress)
+    return Comparison.of(
+        found, divergence, [each is not None for each in plans], samples.unreadable
+    )
 
 
 def _plans(side: Side, options: Options, opened: ExitStack) -> Plans | None:
@@ -91,7 +93,7 @@ class _Inputs:
             return
         kinds = set(map(_is_ready, self._items))
         if len(kinds) > 1:
-            raise InputError("the input mixes arrays with pictures.", "Give only one kind.")
+            raise InputError("the input mixes arrays with images.", "Give only one kind.")
         self.are_arrays = kinds.pop()
         self.total = None if self.are_arrays else min(len(self._items), limit or _MOST_FRAMES)
 
@@ -128,7 +130,7 @@ class _Inputs:
 
 
 def _is_ready(item: object) -> bool:
-    """Tell a model's own inputs from pictures, which are bytes as height x width [x channels]."""
+    """Tell a model's own inputs from images, which are bytes as height x width [x channels]."""
     if isinstance(item, np.ndarray):
         return item.dtype != np.uint8 or item.ndim not in (2, 3)
     return isinstance(item, Mapping)

@@ -1,4 +1,4 @@
-"""Say at which layer two sides part, why, and which flags would mend it."""
+"""Say at which layer two sides diverge, why, and which flags would fix it."""
 
 from __future__ import annotations
 
@@ -47,15 +47,15 @@ _CURVES = (
 
 
 @dataclass
-class Parting:
-    layer: int | None  # None if they do not part, or not at a layer
+class Divergence:
+    layer: int | None  # None if they do not diverge, or not at a layer
     cause: str
     flags: str | None = None  # of `compile`
     layers: list[int] = field(default_factory=list)  # all that are to blame
     sensitivity: Mapping[int, float] = field(default_factory=dict)
 
 
-def diagnose(found: Measurements, libraries: Sequence[str], progress: Progress) -> Parting:
+def diagnose(found: Measurements, libraries: Sequence[str], progress: Progress) -> Divergence:
     """Look for the gravest cause first: a fault would make nonsense of the search for noise."""
     side, other = found.suspect, found.other
     if on_device := _on_a_device(found):
@@ -66,8 +66,8 @@ def diagnose(found: Measurements, libraries: Sequence[str], progress: Progress) 
     first = suspects[0].layer.index
     ours, theirs = side.app.task.preprocessing, other.app.task.preprocessing
     if ours != theirs and ours and theirs and suspects[0] is found.pairs[0]:
-        cause = f"They prepare pictures in different ways: {ours}, against {theirs}."
-        return Parting(first, cause, _app_options(ours, theirs))
+        cause = f"They pre-process images differently: {ours}, against {theirs}."
+        return Divergence(first, cause, _app_options(ours, theirs))
 
     own, parts = {}, Parts(side, other, found.pairs)
     content = found.worst[0].frame.content
@@ -80,11 +80,11 @@ def diagnose(found: Measurements, libraries: Sequence[str], progress: Progress) 
         return _by_fault(side, sorted(faulty), own, parts)
     if far_off and not (side.bundle and other.is_quantized):
         cause = (
-            f"Even on the same input, its SNR is only {own[far_off[0]]:.0f} dB: INT8 fits it "
+            f"Even on the same input, its SNR is only {own[far_off[0]]:.0f} dB: it quantizes "
             "badly, or it computes something else."
         )
         flags = _fallback(side, far_off) if side.int8.ranges else None
-        return Parting(far_off[0], cause, flags, far_off)
+        return Divergence(far_off[0], cause, flags, far_off)
     if side.int8.ranges and not (other.int8.ranges or other.is_quantized):
         return _by_rounding(found, libraries, progress) or _by_design(found, first, own, parts)
     return _by_design(found, first, own, parts)
@@ -101,34 +101,37 @@ def _app_options(ours: msgspec.Struct, theirs: msgspec.Struct) -> str | None:
     return " ".join(f"--app-option {shlex.quote(each)}" for each in settings) or None
 
 
-def _past_the_layers(found: Measurements) -> Parting:
+def _past_the_layers(found: Measurements) -> Divergence:
     """Say what is left to differ when every layer that both sides have agrees."""
     ours, theirs = (side.app.task for side in (found.suspect, found.other))
     agree = "The layers that both have agree" if found.pairs else "They have no layer in common"
     if found.unpaired:
-        return Parting(
+        return Divergence(
             None, f"{agree}, and only one side has an output like {listed(found.unpaired)}."
         )
     is_off = any(noise.snr_db < IN_FLOAT for noise in found.outputs.values())
     if found.edges:
         worst = min(real.snr_db for real, _ in found.edges.values())
-        return Parting(
-            None, f"{agree}, and the plans only round: the worst edge has {worst:.0f} dB."
+        return Divergence(
+            None,
+            f"{agree}, and the plans only round: the worst stage has an SNR of {worst:.0f} dB.",
         )
     if is_off or not found.pairs:
-        return Parting(None, f"{agree}{', so they part in one that only one has' * is_off}.")
+        return Divergence(
+            None, f"{agree}{', so they diverge in a layer that only one has' * is_off}."
+        )
     if min(found.results.scores().values(), default=1) < 1 - _TIES:
         flags = _app_options(ours.decoder, theirs.decoder)
         if flags or ours.name != theirs.name or ours.model.evidence != theirs.model.evidence:
-            return Parting(
+            return Divergence(
                 None, f"{agree}, but they decode their outputs in different ways.", flags
             )
-    return Parting(
-        None, "They do not part: each layer that both have agrees within float rounding."
+    return Divergence(
+        None, "They do not diverge: each layer that both have agrees within float rounding."
     )
 
 
-def _by_fault(side: Side, layers: list[int], own: Mapping[int, float], parts: Parts) -> Parting:
+def _by_fault(side: Side, layers: list[int], own: Mapping[int, float], parts: Parts) -> Divergence:
     extras = {layer: parts.extra_layer(layer) for layer in layers if layer in own}
     # An added layer takes the blame for those that read it. One that is missing has no number.
     blamed = [x[1] if (x := extras.get(layer)) and x[0] is side else layer for layer in layers]
@@ -137,9 +140,9 @@ def _by_fault(side: Side, layers: list[int], own: Mapping[int, float], parts: Pa
         cause = f"Only {extra[0].name} has a {extra[2]} there, as its layer {extra[1]}."
     else:
         how_far = f" (SNR {own[first]:.0f} dB)" if first in own else ""
-        cause = f"On the same input it computes something else{how_far}, which no flag mends."
+        cause = f"On the same input it computes something else{how_far}, which no flag fixes."
         cause += " Check its weights and operators."
-    return Parting(
+    return Divergence(
         first, cause + f" Check {layer_ranges(others, 4)} too." * bool(others), None, blamed
     )
 
@@ -149,7 +152,9 @@ def _fallback(side: Side, layers: Sequence[int]) -> str:
     return "--fp16-fallback " + ",".join(number_ranges({*layers, *side.int8.fp16_layers}))
 
 
-def _by_design(found: Measurements, first: int, own: Mapping[int, float], parts: Parts) -> Parting:
+def _by_design(
+    found: Measurements, first: int, own: Mapping[int, float], parts: Parts
+) -> Divergence:
     """Explain a difference that is neither a fault nor one bundle's INT8."""
     sides = found.suspect, found.other
     if all(side.int8.ranges for side in sides):
@@ -159,23 +164,27 @@ def _by_design(found: Measurements, first: int, own: Mapping[int, float], parts:
         cause = (
             f"Each has its own INT8 noise.{only} To see what each loses, compare it with its model."
         )
-        return Parting(first, cause, None, layers)
+        return Divergence(first, cause, None, layers)
     if any(side.is_quantized for side in sides):
         coarsest = sorted(sorted(own, key=own.__getitem__)[:_MOST_NAMED])
         where = layer_ranges(coarsest)
         cause = f"Only one side rounds as the quantized model does. They differ most in {where}."
-        return Parting(first, cause, None, coarsest)
+        return Divergence(first, cause, None, coarsest)
     if layers := [x for x in own if x in parts.approximated and own[x] < IN_FLOAT]:
         cause = f"It is approximated for the DLA: {parts.approximated[layers[0]]}."
-        return Parting(layers[0], cause, "--exact", layers)
+        return Divergence(layers[0], cause, "--exact", layers)
     if sum(side.app.task.embedding is not None for side in sides) == 1:
-        return Parting(first, "--embed rounds the resized picture to bytes.", "--no-embed", [first])
-    return Parting(first, "No layer computes anything else, but small roundings add up from there.")
+        return Divergence(
+            first, "--embed rounds the resized image to bytes.", "--no-embed", [first]
+        )
+    return Divergence(
+        first, "No layer computes anything else, but small roundings add up from there."
+    )
 
 
 def _by_rounding(
     found: Measurements, libraries: Sequence[str], progress: Progress
-) -> Parting | None:
+) -> Divergence | None:
     """Measure sensitivity as `compile` does, but on the frames that differ most."""
     side, contents = found.suspect, [each.frame.content for each in found.worst]
     inputs = [batch.inputs for batch in side.batches(contents)]
@@ -198,8 +207,8 @@ def _by_rounding(
     flags = _fallback(side, layers)
     if (clipped := max(_clipped_shares(side, layers, inputs[:2], libraries), default=0)) > _CLIPPED:
         cause += f" Up to {clipped:.1%} of the values there lie beyond the calibrated range."
-        flags = f"--calibration with such pictures, or {flags}"
-    return Parting(layers[0], cause, flags, layers, sensitivity)
+        flags = f"--calibration with such images, or {flags}"
+    return Divergence(layers[0], cause, flags, layers, sensitivity)
 
 
 def _clipped_shares(
@@ -216,7 +225,7 @@ def _clipped_shares(
         yield float(np.mean(np.abs(values) > 1.02 * ranges[name]))
 
 
-def _on_a_device(found: Measurements) -> Parting | None:
+def _on_a_device(found: Measurements) -> Divergence | None:
     """Blame the first stage whose plan is further off than its precision and simulation explain."""
     for (index, number, tensor), (real, simulated) in found.edges.items():
         stages = found.sides[index].manifest.stages
@@ -230,7 +239,7 @@ def _on_a_device(found: Measurements) -> Parting | None:
                 f"{real.snr_db:.0f} dB, where its simulation gives {simulated.snr_db:.0f} dB."
             )
             flags = f"--pin {span}=gpu" if "dla" in devices else f"--layer-precision {span}={wider}"
-            return Parting(
+            return Divergence(
                 stage.layers[0], cause, flags, [*range(stage.layers[0], stage.layers[1] + 1)]
             )
     return None

@@ -125,7 +125,7 @@ class Measurements:
         if is_decoded and (truth := as_truth(results[0])) is not None:
             self.results.add(marks := truth(results[1]))
             alone.add(marks)
-        # mAP says nothing of a picture in which the reference finds nothing.
+        # mAP says nothing of an image in which the reference finds nothing.
         is_invented = isinstance(results[1], Detections) and not alone.scores()
         is_invented = is_invented and bool((results[1].scores >= CONFIDENT).any())
         self.invented += is_invented

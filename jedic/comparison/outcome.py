@@ -16,7 +16,7 @@ from jedic.apps.images import read_image
 from jedic.apps.results import Detections, Result
 from jedic.apps.results.detections import CONFIDENT
 from jedic.bundle.reader import Bundle
-from jedic.comparison.diagnosis import Parting
+from jedic.comparison.diagnosis import Divergence
 from jedic.comparison.layer_noise import IN_FLOAT
 from jedic.comparison.measuring import Difference, Measurements
 from jedic.comparison.sides import Side
@@ -30,20 +30,20 @@ from jedic.report.tables import Hint, Table, Text
 from jedic.wording import counted, shortened
 
 _LAYER_ROWS, _OTHER_ROWS = 6, 3  # that leave the whole on one screen
-_PICTURES = 4
+_IMAGES = 4
 _DESCRIBED = 34  # characters of a result in a table
 _DRAWN_WIDTH = 480
 
 
 @dataclass(frozen=True)
-class OutputError:
+class OutputRow:
     name: str
     snr_db: float
     largest_error: float | None  # None if only one side has a NaN or an infinity
 
 
 @dataclass(frozen=True)
-class LayerError:
+class LayerRow:
     index: int
     name: str
     type: str
@@ -52,7 +52,7 @@ class LayerError:
 
 
 @dataclass(frozen=True)
-class EdgeError:
+class StageRow:
     """An output of a stage that ran on its devices, against the other side's tensor."""
 
     bundle: str
@@ -64,7 +64,7 @@ class EdgeError:
 
 
 @dataclass(frozen=True)
-class PictureError:
+class ImageRow:
     name: str
     agreement: float | None
     snr_db: float | None  # of its worst output
@@ -87,25 +87,29 @@ class Comparison:
     cause: str
     flags: str | None
     worst_layers: list[int]
-    outputs: list[OutputError]
+    outputs: list[OutputRow]
     unpaired_outputs: list[str]  # that have no counterpart of their shape
-    stages: list[EdgeError]
-    pictures: list[PictureError]
-    layers: list[LayerError]
+    stages: list[StageRow]
+    images: list[ImageRow]
+    layers: list[LayerRow]
     _subject: Graph | Bundle = field(compare=False)  # whose layers those are
     _worst: Sequence[Difference] = field(compare=False)
     _names: Sequence[Sequence[str]] = field(compare=False)  # of each side's classes
 
     @classmethod
     def of(
-        cls, found: Measurements, parting: Parting, on_devices: Sequence[bool], unreadable: int
+        cls,
+        found: Measurements,
+        divergence: Divergence,
+        on_devices: Sequence[bool],
+        unreadable: int,
     ) -> Comparison:
         sides, scores = found.sides, found.scores()
         names = {layer.index: layer.name for layer in found.suspect.manifest.report.layers}
         measure = min(scores, key=scores.__getitem__, default=None)
         worst = [
             x
-            for x in sorted(found.worst[:_PICTURES])
+            for x in sorted(found.worst[:_IMAGES])
             if x.agreement < 1 or (found.outputs and x.snr_db < IN_FLOAT)
         ]
         return cls(
@@ -116,19 +120,19 @@ class Comparison:
             on_devices=[side.name for side, ran in zip(sides, on_devices) if ran],
             measure=measure,
             agreement=scores.get(measure or ""),
-            first_layer=parting.layer,
-            cause=parting.cause,
-            flags=parting.flags,
-            worst_layers=parting.layers,
+            first_layer=divergence.layer,
+            cause=divergence.cause,
+            flags=divergence.flags,
+            worst_layers=divergence.layers,
             outputs=[
-                OutputError(name, noise.snr_db, largest if math.isfinite(largest) else None)
+                OutputRow(name, noise.snr_db, largest if math.isfinite(largest) else None)
                 for (name, noise), largest in zip(
                     found.outputs.items(), found.largest_errors.values()
                 )
             ],
             unpaired_outputs=found.unpaired,
             stages=[
-                EdgeError(
+                StageRow(
                     sides[side].name,
                     stage,
                     "+".join(sides[side].manifest.stages[stage].devices),
@@ -137,8 +141,8 @@ class Comparison:
                 )
                 for (side, stage, tensor), noises in found.edges.items()
             ],
-            pictures=[
-                PictureError(
+            images=[
+                ImageRow(
                     x.frame.name + ("" if x.frame.number is None else f", frame {x.frame.number}"),
                     x.agreement if found.results.scores() or found.invented else None,
                     x.snr_db if found.outputs else None,
@@ -147,12 +151,12 @@ class Comparison:
                 for x in worst
             ],
             layers=[
-                LayerError(
+                LayerRow(
                     x.index,
                     names.get(x.index, x.name),
                     x.type,
                     noise.snr_db,
-                    parting.sensitivity.get(x.index),
+                    divergence.sensitivity.get(x.index),
                 )
                 for (x, _, _), noise in zip(found.pairs, found.layers.values())
             ],
@@ -163,9 +167,7 @@ class Comparison:
 
     def to_json(self) -> dict[str, Any]:
         own = {x.name: getattr(self, x.name) for x in fields(self) if x.compare}
-        rows = {
-            key: [*map(asdict, own[key])] for key in ("outputs", "stages", "pictures", "layers")
-        }
+        rows = {key: [*map(asdict, own[key])] for key in ("outputs", "stages", "images", "layers")}
         return {**own, **rows}
 
     def save_page(self, path: StrPath) -> None:
@@ -185,7 +187,7 @@ class Comparison:
                 [">layer", "type", ">SNR dB", "name"],
                 [[x.index, x.type, f"{x.snr_db:.1f}", x.name] for x in layers],
             )
-        if pictures := self.pictures[: None if every else _OTHER_ROWS]:
+        if images := self.images[: None if every else _OTHER_ROWS]:
             yield Table(
                 ["differs most", ">agreement", ">SNR dB", "A", "B"],
                 [
@@ -195,7 +197,7 @@ class Comparison:
                         "" if x.snr_db is None else f"{x.snr_db:.1f}",
                         *(text if every else shortened(text, _DESCRIBED) for text in (x.a, x.b)),
                     ]
-                    for x in pictures
+                    for x in images
                 ],
             )
         if len(layers) < len(self.layers):
@@ -209,10 +211,10 @@ class Comparison:
             yield f"{subject}: {self.measure} {self.agreement:.4f}, where 1 is the same."
         if self.first_layer is not None:
             named = (f" ({x.type} {x.name})" for x in self.layers if x.index == self.first_layer)
-            yield f"They part at layer {self.first_layer}{next(named, '')}."
+            yield f"They diverge at layer {self.first_layer}{next(named, '')}."
         yield self.cause
         if self.flags is not None:
-            yield f"To mend it, compile with: {self.flags}"
+            yield f"To fix it, compile with: {self.flags}"
 
     def _summary(self, *, every: bool) -> Text:
         yield from self._verdict()
@@ -243,8 +245,8 @@ class Comparison:
                 [[*astuple(x)[:4], f"{x.snr_db:.1f}", f"{x.simulated_snr_db:.1f}"] for x in edges],
             )
 
-    def _telling_layers(self) -> list[LayerError]:
-        """Return those around the parting, the blamed and the last, and others from all over."""
+    def _telling_layers(self) -> list[LayerRow]:
+        """Return those around the divergence, the blamed and the last, and others from all over."""
         places = {layer.index: place for place, layer in enumerate(self.layers)}
         blamed = [places[x] for x in (self.first_layer, *self.worst_layers) if x in places]
         spread = np.linspace(len(places) - 1, 0, _LAYER_ROWS).round().astype(int).tolist()
@@ -261,7 +263,7 @@ class Comparison:
                 Path(row.name).name,
                 [*zip((f"A: {row.a}", f"B: {row.b}"), _drawn(each, self._names))],
             )
-            for row, each in zip(self.pictures, self._worst)
+            for row, each in zip(self.images, self._worst)
             if not isinstance(each.frame.content, dict)
         ]
         title, summary = f"{self.b} against {self.a}", self._summary(every=False)
@@ -278,7 +280,7 @@ def _in_words(result: Any, side: Side) -> str:
 
 
 def _drawn(difference: Difference, names: Sequence[Sequence[str]]) -> Iterator[str]:
-    """Yield each side's result on the picture, as a JPEG in base64."""
+    """Yield each side's result on the image, as a JPEG in base64."""
     content = difference.frame.content
     pixels = (content if isinstance(content, Image) else read_image(content)).pixels
     for result, own in zip(difference.results, names):

@@ -31,7 +31,7 @@ from jedic.passes.int8.dequantizing import is_quantized, simplified_copy
 from jedic.passes.int8.layer_weights import along
 from jedic.passes.int8.range_table import RangeTable, read_table, weight_sizes
 from jedic.passes.int8.scheme import int8_device, int8_rules
-from jedic.passes.outline import outline, request_in, require_pictures
+from jedic.passes.outline import outline, request_in, require_images
 from jedic.runtime.batches import pad_batch, rows
 
 
@@ -44,7 +44,7 @@ class Side:
     """A model or a bundle, and its application.
 
     `graph` is what a run on the CPU computes. `unrounded` is the same without a bundle's Q/DQ.
-    Both start after any resizing that --frame-size added, as pictures of other sizes do.
+    Both start after any resizing that --frame-size added, as images of other sizes do.
     """
 
     def __init__(self, name: str, source: Graph | Bundle, request: TaskRequest) -> None:
@@ -163,7 +163,7 @@ class Side:
 def _after_resizing(graph: Graph, manifest: Manifest) -> Graph:
     if not manifest.resized:
         return graph
-    stages = manifest.stages[manifest.first_reader(manifest.picture_input) :]
+    stages = manifest.stages[manifest.first_reader(manifest.image_input) :]
     outputs = [tensor.name for stage in stages for tensor in stage.outputs]
     return graph.extract([tensor.name for tensor in manifest.entries(resized=True)], outputs)
 
@@ -251,12 +251,12 @@ def _require_comparable(first: Side, second: Side, *, on_arrays: bool) -> None:
             raise InputError(
                 f"{first.name} and {second.name} do not take the same arrays.",
                 *(f"{side.name}: {side.app.model.describe()}" for side in (first, second)),
-                "Compare them on pictures, which each prepares in its own way.",
+                "Compare them on images, which each pre-processes in its own way.",
             )
         return
     for side in (first, second):
         try:
-            require_pictures(side.app, "the input")
+            require_images(side.app, "the input")
         except InputError as error:
             raise InputError(f"{side.name}: {error.message}", *error.hints) from None
     if first.app.kind != second.app.kind:

@@ -14,7 +14,7 @@ from jedic.compiler.compilation import Compilation, Extent, Reference, Tensors, 
 from jedic.compiler.verification import compare_graph
 from jedic.errors import JedicError
 from jedic.ir.evaluate import exactness
-from jedic.ir.observing import evaluate
+from jedic.ir.observing import tensor_values
 from jedic.ir.probes import fragile_tensors
 from jedic.passes.embed.deviation import head_error, network_input, tail_error
 from jedic.passes.embed.ends import embed_stages, separate_resizing
@@ -52,7 +52,7 @@ def _add_ends(c: Compilation) -> None:
     if (levels := head_error(app, c.recipe.frame_size, sample[entry], pixels)) > _GREY_LEVELS:
         raise _fault(f"the embedded pre-processing is {levels:.3g} grey levels from the host's")
     names = {tensor.name for tensor in network.outputs}
-    expected = evaluate(network, names, {**c.sample, entry: pixels}, c.bench.libraries)
+    expected = tensor_values(network, names, {**c.sample, entry: pixels}, c.bench.libraries)
     may_tie = bool(fragile_tensors(network) & names)
     compare = partial(_compare_ends, c, manifest, embedded, expected, may_tie)
     c.reference = Reference(sample, {}, compare)
@@ -75,7 +75,7 @@ def _compare_ends(
     else:
         error = max(partwise_error(found[n], x, limits.noise) for n, x in expected.items())
     if error > max(limits.tolerance, _TIES):
-        finding = f"the results with --embed depart from those without by {error:.2%}"
+        finding = f"the results with --embed differ from those without by {error:.2%}"
         if not may_tie:
             raise _fault(finding)
         c.report.warnings.append(

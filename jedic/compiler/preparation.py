@@ -103,7 +103,7 @@ def guard_fp16(c: Compilation) -> None:
             if c.calibration and real
             else [c.sample]
         )
-        # Nothing may say whether the model takes pictures up to 1 or to 255.
+        # Nothing may say whether the model takes images up to 1 or to 255.
         if not real and not (task.preprocessing and task.is_settled):
             frames += with_pixel_values(frames[0])
         return largest_values(c.graph, frames, c.bench.libraries)

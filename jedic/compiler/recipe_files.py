@@ -56,7 +56,7 @@ def read_options(keywords: Mapping[str, Any]) -> Options:
     kept = _still_holding(stored, given)
     for name in (x for x in _OF_CODE if ":" in kept.get(x, "")):
         raise InputError(
-            f"{path}, line {lines[name]}: the Python class {kept[name]} is not run unasked.",
+            f"{path}, line {lines[name]}: the Python class {kept[name]} needs your permission.",
             f"If you trust that code, add: {flag_of(name)} {shlex.quote(kept[name])}",
         )
     lines = {name: lines[name] for name in kept}

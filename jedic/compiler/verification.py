@@ -18,7 +18,7 @@ from jedic.errors import InputError, JedicError, listed
 from jedic.ir import Graph
 from jedic.ir.evaluate import exactness, open_file
 from jedic.ir.nodes import shape_text
-from jedic.ir.observing import evaluate
+from jedic.ir.observing import tensor_values
 from jedic.ir.probes import find_probes, fragile_tensors
 from jedic.models.onnx.origin import run_origin
 from jedic.passes.dla.rewrites import repeat_approximations
@@ -246,7 +246,7 @@ def _require_exact(c: Compilation, whose: str, expected: Tensors, found: Tensors
 
 def _finding(c: Compilation, name: str, error: float, whose: str) -> str:
     size = f"value by {error:.2%}" if np.isfinite(error) else "shape or in its infinities"
-    return f"{'tensor' if name in _probes(c) else 'output'} {name!r} departs from {whose} in {size}"
+    return f"{'tensor' if name in _probes(c) else 'output'} {name!r} differs from {whose} in {size}"
 
 
 def _probes(c: Compilation) -> set[str]:
@@ -254,7 +254,7 @@ def _probes(c: Compilation) -> set[str]:
 
 
 def _run(c: Compilation, graph: Graph, names: Collection[str]) -> dict[str, Array]:
-    return evaluate(graph, set(names), c.sample, c.bench.libraries)
+    return tensor_values(graph, set(names), c.sample, c.bench.libraries)
 
 
 def record_self_test(draft: Draft, manifest: Manifest, tensors: Tensors) -> None:

@@ -99,7 +99,7 @@ def _nvrtc() -> Iterator[Finding]:
         compile_source(bindings("nvrtc"), SOURCE, capability)
     except Unavailable as absence:
         yield Finding(
-            "NVRTC", f"pictures are resized on the CPU, as {absence.message}", absence.hints
+            "NVRTC", f"images are resized on the CPU, as {absence.message}", absence.hints
         )
     else:
         yield Finding("NVRTC", "compiles the resize kernel")

@@ -125,7 +125,7 @@ def _leave_out_resizing(manifest: Manifest) -> None:
     if manifest.resized and (task := task_of(manifest)).embedding:
         embedding = replace(task.embedding, frame_size=None, resized=None)
         manifest.metadata = with_task(manifest.metadata, replace(task, embedding=embedding))
-        del manifest.stages[: manifest.first_reader(manifest.picture_input)]
+        del manifest.stages[: manifest.first_reader(manifest.image_input)]
         manifest.inputs, manifest.resized = manifest.entries(resized=True), []
 
 

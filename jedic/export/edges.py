@@ -46,12 +46,14 @@ def with_plain_edges(bundle: Bundle, **build_options: Any) -> Iterator[Bundle]:
     with tempfile.TemporaryDirectory(prefix="jedic-") as scratch:
         plain = _copy_without_scalars(bundle, Path(scratch, "bundle"))
         if outdated:
-            _log.info("building plans with the linear edges that Triton needs; the bundle's stay.")
+            _log.info(
+                "building plans with the linear I/O that Triton needs; the bundle is unchanged."
+            )
             try:
                 plain = autobuild.build(plain, linear=True, **build_options)
             except JedicError as error:
                 raise JedicError(
-                    f"Triton needs plans with linear edges and no scalars, but {error.message}",
+                    f"Triton needs plans with linear I/O and no scalars, but {error.message}",
                     "Export on the board, with the full install. Without scalars, it is enough to "
                     f"have run there: jedic build --linear {shlex.quote(str(bundle.path))}",
                 ) from None

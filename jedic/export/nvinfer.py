@@ -127,7 +127,7 @@ def differences(app: Application, manifest: Manifest, *, is_one_plan: bool) -> I
             "and score as it will run, compile with: --app-option pad=0"
         )
     if options["resize"] == "crop":
-        yield "DeepStream stretches a picture before its centre is cut out, where jedic does not."
+        yield "DeepStream stretches an image before its centre is cut out, where jedic does not."
     if options["interpolation"] not in ("linear", "nearest"):
         yield f"DeepStream resizes bilinearly, and not with {options['interpolation']}'s filter."
     if (detector := as_detector(app)) and detector.nms_beta is not None:

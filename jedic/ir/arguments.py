@@ -61,7 +61,7 @@ def node_filter(
     return fits
 
 
-def is_picture(given: object, inputs: Sequence[gs.Variable]) -> bool:
+def is_image(given: object, inputs: Sequence[gs.Variable]) -> bool:
     """Tell a file or OpenCV's pixels from arrays that are meant as the inputs themselves."""
     if not isinstance(given, np.ndarray):
         return not isinstance(given, (Mapping, list, tuple)) and not hasattr(given, "__array__")
@@ -92,6 +92,6 @@ def _fitted(value: Any, tensor: gs.Variable) -> Array:
         raise InputError(
             f"input {tensor.name!r} takes {tensor.dtype} {shape_text(tensor.shape)}, but was given "
             f"{array.dtype} {shape_text(array.shape)}.",
-            "Pre-process it as the model expects, or give a picture: a path, or BGR bytes.",
+            "Pre-process it as the model expects, or give an image: a path, or BGR bytes.",
         )
     return array.astype(tensor.dtype, copy=False)

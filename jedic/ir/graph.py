@@ -24,7 +24,7 @@ from jedic.ir.arguments import (
     TensorLike,
     TensorsLike,
     input_arrays,
-    is_picture,
+    is_image,
     node_filter,
     require_node,
     several,
@@ -460,9 +460,9 @@ class Graph:
     ) -> dict[str, Array]:
         """Run once on ONNX Runtime. `outputs` may name any tensors, and are then the result's keys.
 
-        `inputs` is a dict of arrays, one array, or a picture, which is prepared as a bundle would.
+        `inputs` is a dict of arrays, one array, or an image, which is prepared as a bundle would.
         """
-        if is_picture(inputs, self.inputs):  # tasks are built on this module, so theirs is named
+        if is_image(inputs, self.inputs):  # tasks are built on this module, so theirs is named
             inputs = import_module("jedic.passes.outline").prepared(self, inputs, preprocess)
         arrays, asked = input_arrays(inputs, self.inputs), several(outputs) or self.outputs
         wanted = {x if isinstance(x, str) else self.tensor(x).name: self.tensor(x) for x in asked}

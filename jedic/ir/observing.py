@@ -81,7 +81,7 @@ def _pieces(nodes: Sequence[gs.Node], watched: Collection[str]) -> list[list[gs.
     return pieces
 
 
-def evaluate(
+def tensor_values(
     graph: Graph, names: Collection[str], inputs: Mapping[str, Array], plugins: Sequence[str]
 ) -> dict[str, Array]:
     """Return the values of those of these tensors that the graph has."""

@@ -1,4 +1,4 @@
-"""Resize with any linear filter, in operators that every TensorRT has."""
+"""Resize in operators that every TensorRT has: by repeating cells, or with any linear filter."""
 
 from __future__ import annotations
 
@@ -19,3 +19,10 @@ def resample_axis(new: Builder, x: gs.Tensor, axis: int, weights: Array) -> gs.V
     band = band.reshape(*[1] * axis, *band.shape, *[1] * (len(x.shape) - axis - 1))
     weighted = new.op("Mul", new.op("Gather", x, places, axis=axis), band)
     return new.op("ReduceSum", weighted, [axis + 1], keepdims=0)
+
+
+def repeat_cells(new: Builder, x: gs.Tensor, rows: int, columns: int) -> gs.Variable:
+    return new.op(
+        "Resize", x, None, np.array([1, 1, rows, columns], np.float32),
+        mode="nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor",
+    )  # fmt: skip

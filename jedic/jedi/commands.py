@@ -15,7 +15,7 @@ from jedic.errors import InputError
 from jedic.files import StrPath, refuse_folder, write_bytes
 from jedic.jedi.compiling import compile_instances
 from jedic.jedi.config import Settings, read_config
-from jedic.jedi.results import Stretch, open_parts
+from jedic.jedi.results import ImageRange, open_parts
 from jedic.overwriting import refuse_foreign
 from jedic.progress import Progress, no_progress
 
@@ -39,7 +39,7 @@ def run_config(
     instances = read_config(Path(config))
     results = Path(results or _RESULTS)
     outputs = [Path(path) for path in (results, power_log, time_file) if path is not None]
-    sources = [Stretch(settings) for settings in instances]
+    sources = [ImageRange(settings) for settings in instances]
     named = [Path(config), *(path for each in instances for path in each.paths.values())]
     _check_outputs(outputs, [*named, *(file for source in sources for file in source.files)])
     refuse_foreign(time_file, rb"\A[0-9]+\.[0-9]{6}\n\Z", "a time")
@@ -56,7 +56,7 @@ def run_config(
     return outcome
 
 
-def _instance(settings: Settings, bundle: Bundle, source: Stretch, writer: Writer) -> Instance:
+def _instance(settings: Settings, bundle: Bundle, source: ImageRange, writer: Writer) -> Instance:
     stored = task_of(bundle.manifest).options
     threshold = {"threshold": stored["threshold"]} if "threshold" in stored else {}
     return Instance(

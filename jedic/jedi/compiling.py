@@ -16,7 +16,7 @@ from jedic.errors import InputError
 from jedic.ir import Graph
 from jedic.jedi.applications import THRESHOLD
 from jedic.jedi.config import Settings
-from jedic.jedi.ingredients import Sources, find_sources
+from jedic.jedi.ingredients import Ingredients, find_ingredients
 from jedic.jedi.numbering import Numbering
 from jedic.mapping import Assignment, Mapping
 from jedic.models import load
@@ -32,8 +32,8 @@ _NMS = 0.45  # JEDI's, for a cfg without beta_nms
 
 def compile_instances(instances: Sequence[Settings], progress: Progress) -> list[Bundle]:
     # Every missing file is reported before the first long build.
-    found = [find_sources(*pair) for pair in zip(instances, share_loadables(instances))]
-    paths = [sources.bundle_path() for sources in found]
+    found = [find_ingredients(*pair) for pair in zip(instances, share_loadables(instances))]
+    paths = [ingredients.bundle_path() for ingredients in found]
     return [_cached(path, progress) or _compile(r, path, progress) for r, path in zip(found, paths)]
 
 
@@ -65,18 +65,22 @@ def _cached(path: Path, progress: Progress) -> Bundle | None:
     return ensure_built(bundle, progress=progress)
 
 
-def _compile(sources: Sources, path: Path, progress: Progress) -> Bundle:
-    settings = sources.settings
-    names = None if sources.names is None else read_names(sources.names)
-    in_zoo = isinstance(sources.model, str)
+def _compile(ingredients: Ingredients, path: Path, progress: Progress) -> Bundle:
+    settings = ingredients.settings
+    names = None if ingredients.names is None else read_names(ingredients.names)
+    in_zoo = isinstance(ingredients.model, str)
     graph = load(
-        sources.model,
-        weights=sources.weights,
-        input_shape=sources.input_shapes,
+        ingredients.model,
+        weights=ingredients.weights,
+        input_shape=ingredients.input_shapes,
         batch=settings.batch,
         classes=len(names) if names and in_zoo else None,
     )
-    if sources.calibration is None and not graph.find("DequantizeLinear") and settings.uses_int8:
+    if (
+        ingredients.calibration is None
+        and not graph.find("DequantizeLinear")
+        and settings.uses_int8
+    ):
         raise settings.group.fault(
             "data_type",
             "asks for INT8, which needs to know the range of each tensor.",
@@ -85,19 +89,19 @@ def _compile(sources: Sources, path: Path, progress: Progress) -> Bundle:
     numbering = Numbering(settings, graph)
     mapping = numbering.mapping()
     log.info("compiling %s as --split %s into %s.", settings.name, mapping, path)
-    streams = [_streams(stage, sources.max_loadables or LIMIT) for stage in mapping.stages]
+    streams = [_streams(stage, ingredients.max_loadables or LIMIT) for stage in mapping.stages]
     return compile(
         graph,
         output=path,
         target=settings.target,
         **{**keywords_of(mapping), "streams": streams},
         buffers=settings.buffers,
-        max_loadables=sources.max_loadables,
-        calibration=sources.calibration,
+        max_loadables=ingredients.max_loadables,
+        calibration=ingredients.calibration,
         timing_cache=settings.paths.get("timing_cache_path"),
         app=settings.app,
-        app_options={**settings.image_options, **_detection_options(sources, graph)},
-        names=sources.names if names and _names_apply(sources, graph, len(names)) else None,
+        app_options={**settings.image_options, **_detection_options(ingredients, graph)},
+        names=ingredients.names if names and _names_apply(ingredients, graph, len(names)) else None,
         progress=progress,
         **_ranges(settings, numbering, mapping),
     )
@@ -108,26 +112,26 @@ def _streams(stage: Assignment, loadables: int) -> int:
     return min(stage.streams, loadables * len(stage.devices)) if stage.on_dla else stage.streams
 
 
-def _detection_options(sources: Sources, graph: Graph) -> dict[str, Any]:
-    if FAMILIES[sources.settings.app].application.kind != "detection":
+def _detection_options(ingredients: Ingredients, graph: Graph) -> dict[str, Any]:
+    if FAMILIES[ingredients.settings.app].application.kind != "detection":
         return {}
     heads = graph.metadata.get("darknet", {}).get("heads")
-    if sources.settings.app != "yolo" or not heads:
+    if ingredients.settings.app != "yolo" or not heads:
         return {"threshold": THRESHOLD}
     # JEDI takes the first head's beta_nms for the overlap at which a box is dropped.
     nms = _NMS if heads[0]["nms_kind"] == "default" else heads[0]["beta_nms"]
-    if isinstance(sources.model, Path) and not sources.settings.is_onnx:
-        nms = read_cfg(sources.model)[1 + heads[0]["layer"]].number("beta_nms", _NMS)
+    if isinstance(ingredients.model, Path) and not ingredients.settings.is_onnx:
+        nms = read_cfg(ingredients.model)[1 + heads[0]["layer"]].number("beta_nms", _NMS)
     return {"threshold": THRESHOLD, "nms": nms}
 
 
-def _names_apply(sources: Sources, graph: Graph, count: int) -> bool:
+def _names_apply(ingredients: Ingredients, graph: Graph, count: int) -> bool:
     """JEDI never reads the names for a [region], so its files may hold another network's."""
     for head in graph.metadata.get("darknet", {}).get("heads", ()):
         if head["type"] == "region" and head["classes"] != count:
             log.warning(
                 "%s has %d names for %d classes, and is not used.",
-                sources.names, count, head["classes"],
+                ingredients.names, count, head["classes"],
             )  # fmt: skip
             return False
     return True

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Sources:
+class Ingredients:
     settings: Settings
     model: Path | str  # a string is a zoo network
     weights: Path | None
@@ -45,7 +45,7 @@ class Sources:
         return s.paths["model_dir"] / f"{stem}-{key[:16]}.jedic"
 
 
-def find_sources(settings: Settings, max_loadables: int | None) -> Sources:
+def find_ingredients(settings: Settings, max_loadables: int | None) -> Ingredients:
     """Find the files that an instance needs. Keys for other kinds of model may be stale."""
     model: Path | str
     if settings.is_onnx:
@@ -61,7 +61,9 @@ def find_sources(settings: Settings, max_loadables: int | None) -> Sources:
         weights = weights or settings.existing("bin_path")
     names = None if settings.app == "classify" else settings.optional("name_path")
     shapes = _input_shapes(settings) if settings.is_onnx else {}
-    return Sources(settings, model, weights, names, shapes, _calibration(settings), max_loadables)
+    return Ingredients(
+        settings, model, weights, names, shapes, _calibration(settings), max_loadables
+    )
 
 
 def _input_shapes(settings: Settings) -> dict[str, list[str]]:

@@ -18,7 +18,7 @@ from jedic.bundle.reader import Bundle
 from jedic.jedi.config import Settings
 
 
-class Stretch(Source):
+class ImageRange(Source):
     """An instance's part of its image list, which wraps around. Ids are those of the whole list."""
 
     def __init__(self, settings: Settings) -> None:
@@ -91,7 +91,7 @@ def open_parts(
     path: Path,
     instances: Sequence[Settings],
     bundles: Sequence[Bundle],
-    sources: Sequence[Stretch],
+    sources: Sequence[ImageRange],
     opened: ExitStack,
 ) -> tuple[list[Writer], list[Path]]:
     """Return each instance's writer, and the files. Closing `opened` finishes them.

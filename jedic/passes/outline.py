@@ -17,8 +17,8 @@ from jedic.apps.tasks.class_names import exported_names
 from jedic.apps.tasks.configuration import Configuration
 from jedic.apps.tasks.embedded import Embedding
 from jedic.apps.tasks.evidence import Signature
-from jedic.apps.tasks.registry import UNASKED, TaskRequest, choose_task, open_application
-from jedic.apps.tasks.settling import UNTOLD, Preprocess
+from jedic.apps.tasks.registry import EMPTY_REQUEST, TaskRequest, choose_task, open_application
+from jedic.apps.tasks.settling import NOT_DESCRIBED, Preprocess
 from jedic.apps.tasks.storing import embedding_in, task_of, with_task
 from jedic.apps.tasks.task import Task, unknown_preprocessing
 from jedic.arrays import Array
@@ -51,8 +51,10 @@ def request_in(recipe: Recipe) -> TaskRequest:
     return TaskRequest(recipe.app, recipe.preprocess, recipe.app_options, recipe.names)
 
 
-def outline(graph: Graph, batch: int | None = None, request: TaskRequest = UNASKED) -> Outline:
-    _put_the_picture_first(graph)
+def outline(
+    graph: Graph, batch: int | None = None, request: TaskRequest = EMPTY_REQUEST
+) -> Outline:
+    _put_the_image_first(graph)
     (inputs, outputs), batch = edges_of(graph), batch_size(graph, batch)
     outputs = with_batch_axes(graph, inputs, outputs, batch)
     manifest = Manifest(
@@ -80,15 +82,15 @@ def outline(graph: Graph, batch: int | None = None, request: TaskRequest = UNASK
     return Outline(manifest, app)
 
 
-def _put_the_picture_first(graph: Graph) -> None:
-    """Paddle lists its inputs by name, so that the picture's size may come before the picture."""
-    pictures = [t for t in graph.inputs if is_static(t) and ImageShape.of(tuple(t.shape))]
-    if len(pictures) == 1 and graph.inputs[0].name in ("im_shape", "scale_factor"):
-        graph.gs.inputs = sorted(graph.inputs, key=lambda tensor: tensor is not pictures[0])
+def _put_the_image_first(graph: Graph) -> None:
+    """Paddle lists its inputs by name, so that the image's size may come before the image."""
+    images = [t for t in graph.inputs if is_static(t) and ImageShape.of(tuple(t.shape))]
+    if len(images) == 1 and graph.inputs[0].name in ("im_shape", "scale_factor"):
+        graph.gs.inputs = sorted(graph.inputs, key=lambda tensor: tensor is not images[0])
 
 
 def _probe(graph: Graph) -> dict[str, Array]:
-    """Return the outputs for a generated picture, or none if the model does not run here."""
+    """Return the outputs for a generated image, or none if the model does not run here."""
     try:
         session = open_session(graph.nodes, graph.inputs, graph.outputs, graph.opsets)
         return session.run(sample_inputs(graph.inputs))
@@ -137,7 +139,7 @@ def batch_size(graph: Graph, given: int | None) -> int:
 
 
 def sample_frame(graph: Graph, manifest: Manifest, app: Application) -> dict[str, Array]:
-    """Return seeded inputs: generated pictures, pre-processed as the application would."""
+    """Return seeded inputs: generated images, pre-processed as the application would."""
     inputs = sample_inputs(graph.inputs)
     for index in range(manifest.batch if app.takes_images else 0):
         shape = [1, app.layout.height, app.layout.width, 3]
@@ -146,8 +148,8 @@ def sample_frame(graph: Graph, manifest: Manifest, app: Application) -> dict[str
     return inputs
 
 
-def require_pictures(app: Application, what: str) -> None:
-    """Refuse to go on unless it is known how the pictures of `what` become the model's input."""
+def require_images(app: Application, what: str) -> None:
+    """Refuse to go on unless it is known how the images of `what` become the model's input."""
     if app.takes_images:
         app.task.require_settled()
     elif app.model.layout is None or len(app.model.inputs) > 1:
@@ -156,17 +158,17 @@ def require_pictures(app: Application, what: str) -> None:
             "Give it .npy or .npz files of ready inputs.",
         )
     else:
-        raise unknown_preprocessing(UNTOLD)
+        raise unknown_preprocessing(NOT_DESCRIBED)
 
 
-def prepared(graph: Graph, picture: Any, preprocess: Preprocess) -> dict[str, Array]:
-    """Return a graph's inputs for a file or pixels. The picture fills the whole batch."""
-    is_file = isinstance(picture, (str, os.PathLike))
-    picture = picture if is_file or isinstance(picture, Image) else Image.of(picture)
+def prepared(graph: Graph, image: Any, preprocess: Preprocess) -> dict[str, Array]:
+    """Return a graph's inputs for a file or pixels. The image fills the whole batch."""
+    is_file = isinstance(image, (str, os.PathLike))
+    image = image if is_file or isinstance(image, Image) else Image.of(image)
     (graph := graph.copy()).refresh()
     manifest, app = outline(graph, None, TaskRequest(preprocess=preprocess))
-    require_pictures(app, "the input")
+    require_images(app, "the input")
     inputs = {t.name: np.zeros(t.static_shape or (), t.dtype) for t in manifest.inputs}
-    app.preprocess(app.read(Path(picture)) if is_file else picture, rows(manifest, inputs, 0, 1))
+    app.preprocess(app.read(Path(image)) if is_file else image, rows(manifest, inputs, 0, 1))
     pad_batch(manifest, inputs, 1)
     return inputs

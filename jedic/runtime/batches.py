@@ -29,7 +29,7 @@ class Row(Dict[str, Array]):
 
     index: int
     batch: Mapping[str, Array] = {}  # that it is a part of
-    regions: RegionTable | None = None  # among inputs: a kernel fills the picture's tensor from it
+    regions: RegionTable | None = None  # among inputs: a kernel fills the image's tensor from it
     peek: Callable[[str], Array] | None = None  # among outputs: fetches any tensor of the batch
 
 

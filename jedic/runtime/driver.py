@@ -29,7 +29,7 @@ class Slot(Protocol):
 
     @property
     def regions(self) -> RegionTable | None:
-        """The table from which a kernel fills the picture's tensor, if there is one."""
+        """The table from which a kernel fills the image's tensor, if there is one."""
 
     def inputs(self, *, resized: bool = False) -> dict[str, Array]:
         """Start a batch: return host arrays for the model's inputs, to be filled.

@@ -51,7 +51,7 @@ class SelfTestResult:
         for check in self.checks:
             if not check.passed:
                 raise JedicError(
-                    f"stage {check.stage} on {check.device} is the first to depart from the "
+                    f"stage {check.stage} on {check.device} is the first to differ from the "
                     f"reference: {check.tensor!r} is off by {check.error:.3g} (relative L2), where "
                     f"{check.tolerance:.2g} is allowed.",
                     "Give that stage a higher --precision or another device, and compile again.",

@@ -48,7 +48,7 @@ def stepper(
     Batches take turns on the streams, and so on the devices of a duplicated stage.
     """
     slot, turns = driver.new_slot(TIMEOUT), count()
-    first = manifest.first_reader(manifest.picture_input) if manifest.resized else 0
+    first = manifest.first_reader(manifest.image_input) if manifest.resized else 0
 
     def step(inputs: Mapping[str, Array]) -> dict[str, Array]:
         for name, buffer in slot.inputs(resized=True).items():

@@ -67,7 +67,7 @@ def host_cost(
 
 def _has_kernel(app: Application, manifest: Manifest) -> bool:
     """Tell whether the GPU will resize, and the host only copy each frame."""
-    stage = manifest.stages[manifest.first_reader(manifest.picture_input)]
+    stage = manifest.stages[manifest.first_reader(manifest.image_input)]
     return "cpu" not in stage.devices and kernel_can_serve(app)
 
 
@@ -79,7 +79,9 @@ def record_host(app: Application, manifest: Manifest, target: Target) -> None:
     report.estimated_host_fps, report.estimated_end_to_end_fps = host_fps, min(fps, host_fps)
     if on_cpu or not app.takes_images:
         return
-    advice = [f"The host is the limit, at about {about(host_fps)} images/s."] * (host_fps < fps)
+    advice = [f"The host is the bottleneck, at about {about(host_fps)} images/s."] * (
+        host_fps < fps
+    )
     if app.task.embedding is None and app.task.is_built_in:
         embedded = host_cost(app, manifest, target, embedded=True).fps()
         report.estimated_embedded_fps = min(fps, embedded)

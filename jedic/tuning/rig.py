@@ -14,7 +14,7 @@ from time import monotonic
 from typing import Any, Iterator, Sequence, cast
 
 from jedic import limits
-from jedic.apps.benchmark import Benchmark, bench, inputs_or_made_up
+from jedic.apps.benchmark import Benchmark, bench, inputs_or_synthetic
 from jedic.board.cpu import available_cores
 from jedic.board.tegrastats import recording
 from jedic.bundle.draft import Draft
@@ -174,7 +174,7 @@ class Machine:
 
     def _bench(self, bundle: Bundle, **more: Any) -> Benchmark:
         options, began = self._options, monotonic()
-        with inputs_or_made_up(self._inputs, bundle.manifest, options.app) as inputs:
+        with inputs_or_synthetic(self._inputs, bundle.manifest, options.app) as inputs:
             result = bench(
                 bundle,
                 inputs,

@@ -85,7 +85,7 @@ def test_map_gives_the_results_before_an_error(meter):
     with jedic.Predictor(meter) as predict:
         results = predict.map([grey(1), grey(2), None, grey(3)])
         assert [level(next(results)) for _ in range(2)] == [1, 2]
-        with pytest.raises(jedic.InputError, match="NoneType is not a picture"):
+        with pytest.raises(jedic.InputError, match="NoneType is not an image"):
             next(results)
 
 

@@ -16,7 +16,7 @@ import pytest
 import jedic
 from benchmarks.int8 import MODELS
 from jedic.apps import Image, Source, run_bundle
-from jedic.apps.inference import PictureJob
+from jedic.apps.inference import ImageJob
 from jedic.apps.tasks.preprocessing import Preprocessing, Preprocessor
 from jedic.passes.int8.dequantizing import dequantize, is_quantized
 from jedic.runtime.cuda.api import open_cuda
@@ -188,9 +188,9 @@ def test_crops_outlive_the_pipeline_that_uploaded_their_frame(on_a_gpu, pictures
     bundle, image = compiled(), Image.of(cv2.imread(str(min(pictures.glob("*.jpg")))))
     with jedic.Predictor(bundle) as second:
         with jedic.Predictor(bundle) as first:
-            expected = first.inference.intake.call(PictureJob(image))
+            expected = first.inference.intake.call(ImageJob(image))
         crop = image.crop(Region(image.width, image.height))
-        assert_near([second.inference.intake.call(PictureJob(crop))], [expected])
+        assert_near([second.inference.intake.call(ImageJob(crop))], [expected])
 
 
 @pytest.mark.parametrize("angle", [0, np.pi / 2])

@@ -49,7 +49,7 @@ def snr(found, exact):
 
 def test_a_model_agrees_with_itself(shapes, photos):
     found = jedic.compare(shapes, shapes, photos)
-    assert (found.agreement, found.first_layer, found.samples, found.pictures) == (1, None, 5, [])
+    assert (found.agreement, found.first_layer, found.samples, found.images) == (1, None, 5, [])
     assert {layer.snr_db for layer in (*found.layers, *found.outputs)} == {SAME}
 
 
@@ -218,7 +218,7 @@ def test_objects_that_only_the_second_side_finds_count(shapes, photos):
         new.op("Sub", "layer16", 50.0)
         other.op("Sub", "layer23", 50.0)
     found = jedic.compare(blind, shapes, photos, limit=2)
-    assert (found.agreement, found.pictures[0].a, found.pictures[0].agreement) == (0, "nothing", 0)
+    assert (found.agreement, found.images[0].a, found.images[0].agreement) == (0, "nothing", 0)
 
 
 @pytest.mark.parametrize("swapped", [False, True])
@@ -269,7 +269,7 @@ def test_the_pictures_that_differ_most_come_first_and_the_noisiest_is_among_them
     a, b = (np.concatenate([graph.run(x)["y"] for x in ready]) for graph in (exact, faulty))
     changed, noisiest = np.flatnonzero(a.argmax(1) != b.argmax(1)), np.argmin([*map(snr, b, a)])
     assert 0 < found.agreement == pytest.approx(1 - len(changed) / 30)
-    *first, last = found.pictures
+    *first, last = found.images
     assert {each.name for each in first} <= {f"input {n}" for n in changed}
     assert [x.snr_db for x in first] == sorted(x.snr_db for x in first)
     assert last.name == f"input {noisiest}"  # though its answer is the same
@@ -280,7 +280,7 @@ def test_a_random_network_with_two_inputs_does_not_part_from_its_bundle(build, s
     bundle = build(model := random_model(seed), "dla:gpu", exact=True)
     found = jedic.compare(model, bundle, feed(bundle.manifest))
     assert (found.first_layer, found.agreement) == (None, pytest.approx(1))
-    assert "do not part" in found.cause
+    assert "do not diverge" in found.cause
 
 
 def test_outputs_whose_size_depends_on_the_data_are_compared(build):
@@ -326,7 +326,7 @@ def test_a_layer_that_gives_nan_is_named_in_valid_json(cli, tmp_path):
 def test_the_command_leads_with_the_verdict_and_fits_a_screen(cli, int8, photos, tmp_path):
     lines = cli("compare", "zoo:shapes", int8.path, photos, "--html", "page.html").out.splitlines()
     assert "on 5 samples: agreement " in lines[0]
-    assert lines[1].startswith("They part at layer ")
+    assert lines[1].startswith("They diverge at layer ")
     assert len(lines) <= 24
     assert 'src="data:image/jpeg' in (tmp_path / "page.html").read_text()
 

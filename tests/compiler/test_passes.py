@@ -54,7 +54,7 @@ def test_a_pass_that_changes_the_results_goes_first(build):
     def drop_relu(c):
         c.graph.remove(c.graph.find("Relu")[0])
 
-    with pytest.raises(jedic.InputError, match=r"(?s)departs.*drop_relu.*goes first"):
+    with pytest.raises(jedic.InputError, match=r"(?s)differs.*drop_relu.*goes first"):
         build(MODEL, passes=with_pass(drop_relu, 3))
     with pytest.raises(jedic.InputError, match=r"drop_relu edits .* must run before split"):
         build(MODEL, passes=[*PASSES, drop_relu])

@@ -146,7 +146,7 @@ def test_inner_tensors_are_compared_where_the_outputs_are_blank(build, spoil, en
     model = parse("float[1, 4, 6, 6] x", body, w=kernel(4, 4, 3, 3), flat=[-1], high=100.0)
     assert build(model).manifest.report.error == pytest.approx(0, abs=1e-5)
     spoil("w", 1.1)
-    with pytest.raises(jedic.JedicError, match="tensor 'c' departs"):
+    with pytest.raises(jedic.JedicError, match="tensor 'c' differs"):
         build(model)
 
 
@@ -164,7 +164,7 @@ def test_coordinates_do_not_hide_a_fault_in_the_scores(build, spoil, axis):
         y = Concat <axis = {axis}> (boxes, scores)"""
     weights = {"w": abs(kernel(4, 4, 1, 1)), "v": kernel(4, 4, 1, 1, seed=1), "pixels": 640.0}
     spoil("v", 1.2)
-    with pytest.raises(jedic.JedicError, match="output 'y' departs"):
+    with pytest.raises(jedic.JedicError, match="output 'y' differs"):
         build(parse("float[1, 4, 6, 6] x", body, **weights))
 
 

@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 from jedic.doctor.board_report import all_probes
-from jedic.doctor.probes import timings, trials, verdicts
+from jedic.doctor.probes import experiments, timings, verdicts
 from jedic.doctor.probes.probe import Answer
 from jedic.doctor.probes.rewrites import PATTERNS
 from jedic.errors import JedicError
@@ -29,7 +29,7 @@ DLAS = (XAVIER_DLA, ORIN_DLA)
 @pytest.fixture(autouse=True)
 def _setting(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(trials, "SECONDS", 0)
+    monkeypatch.setattr(experiments, "SECONDS", 0)
 
 
 def ask(id):

@@ -27,7 +27,7 @@ def test_every_stage_is_compared_on_every_device(machines, compiled, cli):
 
 
 @pytest.mark.parametrize("fault", [1.2, np.nan])
-def test_the_first_stage_that_departs_is_named(machines, compiled, cli, monkeypatch, fault):
+def test_the_first_stage_that_differs_is_named(machines, compiled, cli, monkeypatch, fault):
     machines.jetson()
     stored = runtime._stored
     bundle = compiled()
@@ -38,8 +38,8 @@ def test_the_first_stage_that_departs_is_named(machines, compiled, cli, monkeypa
     monkeypatch.setattr(runtime, "_stored", wrong_on_the_second_core)
     outcome = cli("verify", bundle.path, status=1)
 
-    assert "stage 1 on dla1 is the first to depart from the reference: 'r3'" in outcome.err
-    assert outcome.out.count("DEPARTS") == 2
+    assert "stage 1 on dla1 is the first to differ from the reference: 'r3'" in outcome.err
+    assert outcome.out.count("FAILED") == 2
 
 
 def test_a_model_that_is_sensitive_to_fp16_is_allowed_for(machines, compiled, tmp_path):

@@ -116,7 +116,7 @@ def test_the_host_is_counted_and_embedding_relieves_it(cli):
 
     plain, embedded = facts(), facts("--embed")
     assert plain["estimated_end_to_end_fps"] < plain["estimated_fps"]
-    assert "The host is the limit" in plain["advice"][0]
+    assert "The host is the bottleneck" in plain["advice"][0]
     assert "--embed" in plain["advice"][0]
     assert plain["estimated_embedded_fps"] == pytest.approx(embedded["estimated_host_fps"])
     assert plain["estimated_embedded_fps"] > plain["estimated_end_to_end_fps"]

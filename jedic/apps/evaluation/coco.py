@@ -13,7 +13,7 @@ import msgspec
 
 from jedic.apps.evaluation.categories import Pairing
 from jedic.apps.evaluation.label_export import Export
-from jedic.apps.evaluation.labelled_objects import LabelledObject, RegionScorer
+from jedic.apps.evaluation.labelled_objects import LabelledObject, ObjectScorer
 from jedic.apps.evaluation.matching import ImageLabels
 from jedic.apps.evaluation.scorecard import Marks
 from jedic.apps.images import upright_size
@@ -99,7 +99,7 @@ def coco_files(files: Sequence[Path]) -> list[Path]:
     return [file for file, text in texts if re.search(r'"images"\s*:\s*\[', text)]
 
 
-class CocoScorer(RegionScorer):
+class CocoScorer(ObjectScorer):
     """It scores the images that were both annotated and run. Each split may have its own file."""
 
     def __init__(self, export: Export, app: Application, files: Sequence[Path]) -> None:
@@ -112,7 +112,7 @@ class CocoScorer(RegionScorer):
             for each in dataset.annotations:
                 self._annotations[file, each.image_id].append(each)
         self._pairing = lru_cache(None)(self._pairing_for)
-        self._survey(files)
+        self._scan(files)
         self._matched: set[ImageLabels] = set()
         ids = (image.id for dataset in self._datasets.values() for image in dataset.images)
         self._spare_ids = max((id_ for id_ in ids if isinstance(id_, int)), default=-1) + 1
@@ -134,7 +134,7 @@ class CocoScorer(RegionScorer):
         entry = self._index.find(frame.content) if isinstance(frame.content, Path) else None
         return entry.value[1].id if entry else self._spare_ids + frame.id
 
-    def _survey(self, files: Sequence[Path]) -> None:
+    def _scan(self, files: Sequence[Path]) -> None:
         self._used = files
         given = [each for file in files for each in self._datasets[file].annotations]
         self._has_masks = any(each.has_mask for each in given)
@@ -154,7 +154,7 @@ class CocoScorer(RegionScorer):
 
     def _check(self, matched: dict[Path, ImageLabels]) -> None:
         self._matched = set(matched.values())
-        self._survey(sorted({entry.source for entry in self._matched}))
+        self._scan(sorted({entry.source for entry in self._matched}))
         self._require_masks()
         for file in self._used:
             self._pairing(file)
@@ -179,9 +179,11 @@ class CocoScorer(RegionScorer):
             needs_masks = bool(shape) or result.angles is not None
             if result.keypoints is not None:
                 _refuse_loose_keypoints(source, given)
-        regions = [_region(source, x, shape, with_mask=needs_masks and x.has_mask) for x in given]
+        objects = [
+            _labelled_object(source, x, shape, with_mask=needs_masks and x.has_mask) for x in given
+        ]
         size = image.width or math.inf, image.height or math.inf
-        return self._mark_regions(regions, pairing, size, result)
+        return self._mark_objects(objects, pairing, size, result)
 
 
 def _refuse_loose_keypoints(path: Path, given: Sequence[_Annotation]) -> None:
@@ -193,7 +195,7 @@ def _refuse_loose_keypoints(path: Path, given: Sequence[_Annotation]) -> None:
         )
 
 
-def _region(
+def _labelled_object(
     path: Path, given: _Annotation, shape: tuple[int, ...], *, with_mask: bool
 ) -> LabelledObject:
     which = f"a mask of image {given.image_id} in {path}"

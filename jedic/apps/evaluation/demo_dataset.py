@@ -1,4 +1,4 @@
-"""Generate the labelled pictures that `zoo:shapes` was trained on, for the demo and for tests."""
+"""Generate the labelled images that `zoo:shapes` was trained on, for the demo and for tests."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _LEAST_CONTRAST = 70  # between a shape and what it covers, in the channel that 
 def paint(
     random: np.random.Generator, width: int = 384, height: int = 384
 ) -> tuple[NDArray[np.uint8], list[tuple[int, list[float]]]]:
-    """Return a BGR picture, and each shape's class and box (left, top, width, height)."""
+    """Return a BGR image, and each shape's class and box (left, top, width, height)."""
     canvas = _background(random, width, height)
     size = np.array([width, height])
     placed: list[tuple[NDArray[Any], float]] = []
@@ -52,9 +52,9 @@ def write_dataset(folder: Path, count: int, seed: int) -> Path:
     images: list[dict[str, Any]] = []
     annotations: list[dict[str, Any]] = []
     for number in range(1, count + 1):
-        picture, labels = paint(random)
-        name, (height, width) = f"{number:04}.jpg", picture.shape[:2]
-        _write_again(folder / name, cv2.imencode(".jpg", picture)[1].tobytes())
+        image, labels = paint(random)
+        name, (height, width) = f"{number:04}.jpg", image.shape[:2]
+        _write_again(folder / name, cv2.imencode(".jpg", image)[1].tobytes())
         images.append({"id": number, "file_name": name, "width": width, "height": height})
         for kind, box in labels:
             place = {"image_id": number, "bbox": box, "area": box[2] * box[3], "iscrowd": 0}

@@ -20,7 +20,7 @@ from jedic.apps.tasks.class_names import YAML
 from jedic.errors import InputError
 from jedic.files import walk_files
 
-_LEVELS = 4
+_PARENTS_SEARCHED = 4
 
 
 class Export:
@@ -46,7 +46,7 @@ class Export:
 
     def lists_above(self) -> Iterator[ClassList]:
         """Yield the lists of classes in the next folders up, which may be those of other sets."""
-        for folder in list(self.root.parents)[:_LEVELS]:
+        for folder in list(self.root.parents)[:_PARENTS_SEARCHED]:
             with suppress(InputError, OSError):
                 yield from filter(None, [class_list_in(folder)])
 

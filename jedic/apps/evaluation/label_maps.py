@@ -1,4 +1,4 @@
-"""Score segmentation against pictures whose pixels are class numbers, or the classes' colours."""
+"""Score segmentation against images whose pixels are class numbers, or the classes' colours."""
 
 from __future__ import annotations
 
@@ -30,12 +30,12 @@ _FORM = "Give a grey or paletted PNG of each image's size and name, with 255 for
 
 
 def label_map_files(files: Sequence[Path], root: Path) -> tuple[list[Path], list[Path]]:
-    """Return the pictures whose name or folder marks them as label maps, and those that may be."""
-    pictures = [x for x in files if suffix(x) == ".png" and not _BRUSH.match(x.name)]
-    photos = {x.parent / _ENDING.sub("", x.stem) for x in pictures if _ENDING.search(x.stem)}
+    """Return the images whose name or folder marks them as label maps, and those that may be."""
+    images = [x for x in files if suffix(x) == ".png" and not _BRUSH.match(x.name)]
+    photos = {x.parent / _ENDING.sub("", x.stem) for x in images if _ENDING.search(x.stem)}
     stems = {x.parent / x.stem for x in files}
     sure, unsure = [], []
-    for file in (x for x in pictures if x.parent / x.stem not in photos):
+    for file in (x for x in images if x.parent / x.stem not in photos):
         role = role_of(file.parts[len(root.parts) : -1])
         is_paired = (
             file.stem.endswith("_mask") and file.parent / _ENDING.sub("", file.stem) in stems
@@ -135,9 +135,9 @@ def _read(path: Path, given: ClassList | None) -> Array:
     import PIL.Image
 
     try:
-        with PIL.Image.open(path, formats=["PNG"]) as picture:
-            is_coloured = given and given.colours and picture.mode in ("P", "RGB", "RGBA")
-            pixels = np.array(picture.convert("RGB") if is_coloured else picture).astype(np.intp)
+        with PIL.Image.open(path, formats=["PNG"]) as image:
+            is_coloured = given and given.colours and image.mode in ("P", "RGB", "RGBA")
+            pixels = np.array(image.convert("RGB") if is_coloured else image).astype(np.intp)
     except (OSError, PIL.Image.DecompressionBombError) as error:
         raise InputError(f"cannot read {path}: {first_line(error)}.", _FORM) from None
     if given and is_coloured:

@@ -16,7 +16,7 @@ from jedic.apps.results import Detections, Mask, rle
 from jedic.arrays import Array
 from jedic.errors import InputError
 
-_NO_REGION = -1  # the category of whatever no region covers
+_UNCOVERED = -1  # the category of whatever no object covers
 _CORNERS = np.array([[-0.5, -0.5], [0.5, -0.5], [0.5, 0.5], [-0.5, 0.5]])
 
 
@@ -32,7 +32,7 @@ class LabelledObject(NamedTuple):
     area: float | None = None
 
 
-class RegionScorer(Scorer):
+class ObjectScorer(Scorer):
     """It scores detectors and segmentation. `check` learns what kinds of label the set has."""
 
     _has_masks = _has_angles = True
@@ -40,7 +40,7 @@ class RegionScorer(Scorer):
 
     def _pair(self, path: Path, given: Mapping[int, str], empty: Collection[int] = ()) -> Pairing:
         if self._app.kind == "segmentation" and BACKGROUND not in map(name_key, given.values()):
-            given = {_NO_REGION: BACKGROUND, **given}
+            given = {_UNCOVERED: BACKGROUND, **given}
         return Pairing(path, self._app, given, empty)
 
     def _require_masks(self) -> None:
@@ -49,28 +49,28 @@ class RegionScorer(Scorer):
                 f"{self.path} has boxes, but no segmentation.", "Give annotations with masks."
             )
 
-    def _mark_regions(
+    def _mark_objects(
         self,
-        regions: Sequence[LabelledObject],
+        objects: Sequence[LabelledObject],
         pairing: Pairing | None,
         size: tuple[float, float],
         result: Detections | Mask,
     ) -> Marks:
         """Without a pairing, the categories are the model's own classes."""
-        categories = [each.category for each in regions]
+        categories = [each.category for each in objects]
         classes = pairing.classes_of(categories) if pairing else np.array(categories, np.intp)
-        regions = [each for each, index in zip(regions, classes) if index >= 0]
+        objects = [each for each, index in zip(objects, classes) if index >= 0]
         if isinstance(result, Detections):
-            return self._objects(regions, classes[classes >= 0], size, result).mark(result, "AP")
+            return self._objects(objects, classes[classes >= 0], size, result).mark(result, "AP")
         assert pairing is not None
         truth = np.full(result.classes.shape, pairing.background)
-        for each, index in zip(regions, classes[classes >= 0]):
+        for each, index in zip(objects, classes[classes >= 0]):
             truth[rle.decode(_mask(each, truth.shape))] = index
         return {"mIoU": MeanIou.of(truth[truth >= 0], result.classes[truth >= 0])}
 
     def _objects(
         self,
-        regions: Sequence[LabelledObject],
+        objects: Sequence[LabelledObject],
         classes: Array,
         size: tuple[float, float],
         found: Detections,
@@ -81,11 +81,11 @@ class RegionScorer(Scorer):
                 f"the model's boxes are oriented, but those in {self.path} have no angle.",
                 "Export the labels as YOLO's oriented boxes (OBB), or as CVAT's COCO.",
             )
-        rows = [_oriented(each) if is_oriented else _upright(each, size) for each in regions]
+        rows = [_oriented(each) if is_oriented else _upright(each, size) for each in objects]
         boxes = np.array(rows, float).reshape(-1, 5)
         masks = keypoints = None
         if self._has_masks and (own := found.boxed_masks) is not None:
-            masks = [_mask(each, own.shape) for each in regions]
+            masks = [_mask(each, own.shape) for each in objects]
         if found.keypoints is not None:
             count = found.keypoints.shape[1]
             if self._points not in (0, count):
@@ -94,51 +94,51 @@ class RegionScorer(Scorer):
                     f"{count}.",
                     "Give the annotations that the model was trained for.",
                 )
-            keypoints = np.zeros((len(regions), count, 3))
-            for row, each in zip(keypoints, regions):
+            keypoints = np.zeros((len(objects), count, 3))
+            for row, each in zip(keypoints, objects):
                 row.flat[: len(each.keypoints)] = each.keypoints
-        areas = [each.area for each in regions]
+        areas = [each.area for each in objects]
         return TrueObjects(
             boxes[:, :4],
             classes,
-            np.array([each.is_crowd for each in regions], bool),
+            np.array([each.is_crowd for each in objects], bool),
             masks,
             keypoints,
             boxes[:, 4],
             None if None in areas else np.array(areas),
-            np.array([each.mask is None for each in regions], bool),
+            np.array([each.mask is None for each in objects], bool),
         )
 
 
-def _corners(region: LabelledObject) -> Array:
-    start, end = np.reshape(region.box, (2, 2))
-    cos, sin = np.cos(region.angle), np.sin(region.angle)
+def _corners(label: LabelledObject) -> Array:
+    start, end = np.reshape(label.box, (2, 2))
+    cos, sin = np.cos(label.angle), np.sin(label.angle)
     return np.asarray((start + end) / 2 + _CORNERS * (end - start) @ [[cos, sin], [-sin, cos]])
 
 
-def _upright(region: LabelledObject, size: tuple[float, float]) -> Sequence[float]:
+def _upright(label: LabelledObject, size: tuple[float, float]) -> Sequence[float]:
     """A turned box becomes the one around it, clipped to the image as detections are."""
-    if not region.angle:
-        return (*region.box, 0)
-    corners = _corners(region).clip(0, size)
+    if not label.angle:
+        return (*label.box, 0)
+    corners = _corners(label).clip(0, size)
     return (*corners.min(axis=0), *corners.max(axis=0), 0)
 
 
-def _oriented(region: LabelledObject) -> Sequence[float]:
+def _oriented(label: LabelledObject) -> Sequence[float]:
     """A mask becomes the smallest box around it."""
-    if region.angle or not region.mask:
-        return (*region.box, region.angle)
-    if isinstance(region.mask, dict):
-        pixels = np.argwhere(rle.decode(region.mask))[:, None, ::-1]
+    if label.angle or not label.mask:
+        return (*label.box, label.angle)
+    if isinstance(label.mask, dict):
+        pixels = np.argwhere(rle.decode(label.mask))[:, None, ::-1]
         points = (pixels + 0.5 + _CORNERS).reshape(-1, 2)
     else:
-        points = np.concatenate([np.reshape(x[: len(x) // 2 * 2], (-1, 2)) for x in region.mask])
-    (x, y), (across, down), degrees = cv2.minAreaRect(points.astype(np.float32))
-    return x - across / 2, y - down / 2, x + across / 2, y + down / 2, np.radians(degrees)
+        points = np.concatenate([np.reshape(x[: len(x) // 2 * 2], (-1, 2)) for x in label.mask])
+    (x, y), (width, height), degrees = cv2.minAreaRect(points.astype(np.float32))
+    return x - width / 2, y - height / 2, x + width / 2, y + height / 2, np.radians(degrees)
 
 
-def _mask(region: LabelledObject, shape: tuple[int, ...]) -> dict[str, Any]:
+def _mask(label: LabelledObject, shape: tuple[int, ...]) -> dict[str, Any]:
     """An object without a mask fills its box."""
-    if isinstance(region.mask, dict):
-        return region.mask
-    return rle.from_polygons(region.mask or [_corners(region).ravel().tolist()], shape)
+    if isinstance(label.mask, dict):
+        return label.mask
+    return rle.from_polygons(label.mask or [_corners(label).ravel().tolist()], shape)

@@ -33,7 +33,7 @@ def open_scorer(annotations: StrPath, app: Application) -> Scorer:
         )
     if not path.is_dir():
         require_file(path, "annotations")
-    choose = _of_classes if app.kind == "classification" else _of_regions
+    choose = _of_classes if app.kind == "classification" else _of_objects
     if suffix(path) not in _NOT_READ and (scorer := choose(Export(path), app)):
         return scorer
     if app.kind == "classification":
@@ -46,13 +46,13 @@ def open_scorer(annotations: StrPath, app: Application) -> Scorer:
     )
 
 
-def _of_regions(export: Export, app: Application) -> Scorer | None:
+def _of_objects(export: Export, app: Application) -> Scorer | None:
     path = export.path
     is_index = path.name == "obj.data" or (suffix(path) == ".txt" and split_of(path.stem))
     if not (path.is_dir() or is_class_list(path) or is_index):
         return None if suffix(path) in (".csv", ".txt") else CocoScorer(export, app, [path])
     for files in export.searches():
-        maps, pictures = (
+        maps, images = (
             label_map_files(files, export.root) if app.kind == "segmentation" else ([], [])
         )
         if maps:
@@ -61,8 +61,8 @@ def _of_regions(export: Export, app: Application) -> Scorer | None:
             return YoloScorer(export, app, found)
         if found := coco_files(files):
             return CocoScorer(export, app, found)
-        if pictures:
-            return LabelMapScorer(export, app, pictures)
+        if images:
+            return LabelMapScorer(export, app, images)
     return YoloScorer(export, app, []) if suffix(path) in YAML else None
 
 

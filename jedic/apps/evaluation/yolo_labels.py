@@ -16,7 +16,7 @@ from jedic.apps.evaluation.categories import BACKGROUND, UNUSED, Pairing, class_
 from jedic.apps.evaluation.class_lists import is_class_list
 from jedic.apps.evaluation.folders import absolute, mirrors, role_of, split_of
 from jedic.apps.evaluation.label_export import Export
-from jedic.apps.evaluation.labelled_objects import LabelledObject, RegionScorer
+from jedic.apps.evaluation.labelled_objects import LabelledObject, ObjectScorer
 from jedic.apps.evaluation.matching import ImageLabels, is_copy
 from jedic.apps.evaluation.scorecard import Marks
 from jedic.apps.images import read_image
@@ -50,7 +50,7 @@ def yolo_files(files: Sequence[Path]) -> list[Path]:
     ]
 
 
-class YoloScorer(RegionScorer):
+class YoloScorer(ObjectScorer):
     """An image without a file shows nothing, if it lies among images that have one."""
 
     def __init__(self, export: Export, app: Application, files: Sequence[Path]) -> None:
@@ -162,16 +162,17 @@ class YoloScorer(RegionScorer):
         size = image.width, image.height
         if entry is None:
             pairing = next(iter(self._pairings.values()), None)
-            return self._mark_regions([], pairing, size, result)
+            return self._mark_objects([], pairing, size, result)
         points = self._points
         if not points and isinstance(result, Detections) and result.keypoints is not None:
             points = result.keypoints.shape[1]
-        regions = [
-            self._region(entry.source, row, points, size) for row in self._read(entry.source)
+        objects = [
+            self._labelled_object(entry.source, row, points, size)
+            for row in self._read(entry.source)
         ]
         if isinstance(result, Mask):  # small things lie on top of large ones
-            regions.sort(key=_covered, reverse=True)
-        return self._mark_regions(regions, self._pairing(entry.source.parent), size, result)
+            objects.sort(key=_covered, reverse=True)
+        return self._mark_objects(objects, self._pairing(entry.source.parent), size, result)
 
     def _read(self, path: Path) -> list[Array]:
         given, rows = self._export.classes_for(path.parent), []
@@ -194,7 +195,9 @@ class YoloScorer(RegionScorer):
             rows.append(row[:5] if is_tracked else row)
         return rows
 
-    def _region(self, path: Path, row: Array, points: int, size: tuple[int, int]) -> LabelledObject:
+    def _labelled_object(
+        self, path: Path, row: Array, points: int, size: tuple[int, int]
+    ) -> LabelledObject:
         category, numbers, keypoints, mask = int(row[0]), row[1:], [], None
         if len(numbers) - 4 in (0, *(points * each for each in self._sizes or (2, 3))):
             centre, sides = numbers[:4].reshape(2, 2) * size
@@ -225,7 +228,7 @@ def _has_visibilities(numbers: Array) -> bool:
     return len(numbers) % 3 == 1 and bool(np.isin(numbers[6::3], (0, 1, 2)).all())
 
 
-def _covered(region: LabelledObject) -> float:
-    if not isinstance(region.mask, list):
-        return float(np.ptp(np.reshape(region.box, (2, 2)), axis=0).prod())
-    return cv2.contourArea(np.array(region.mask, np.float32).reshape(-1, 2))
+def _covered(label: LabelledObject) -> float:
+    if not isinstance(label.mask, list):
+        return float(np.ptp(np.reshape(label.box, (2, 2)), axis=0).prod())
+    return cv2.contourArea(np.array(label.mask, np.float32).reshape(-1, 2))

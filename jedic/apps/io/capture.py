@@ -118,7 +118,7 @@ class Capture(VideoReader):
         return pixels if has_read else None
 
     def _is_plain(self, pixels: Array) -> bool:
-        """OpenCV gives YUV planes as a taller grey picture, and RGBA as it gives BGRA."""
+        """OpenCV gives YUV planes as a taller grey image, and RGBA as it gives BGRA."""
         height = self._capture.get(cv2.CAP_PROP_FRAME_HEIGHT)
         return pixels.dtype == np.uint8 and pixels.shape[2:] in ((), (3,)) and len(pixels) == height
 

@@ -87,8 +87,8 @@ class Drawing(Writer):
         self._is_video = suffix(path) in VIDEOS
         if not app.takes_images:
             raise InputError("there is nothing to draw for bare tensors.", "Leave --draw out.")
-        is_picture = suffix(path) in IMAGES and not path.exists()
-        if is_picture or (path.exists() and path.is_dir() == self._is_video):
+        is_image = suffix(path) in IMAGES and not path.exists()
+        if is_image or (path.exists() and path.is_dir() == self._is_video):
             raise InputError(
                 f"cannot draw into {path}: it is a {'folder' if self._is_video else 'file'}.",
                 "Give a folder, or a video's name such as drawn.mp4.",
@@ -107,7 +107,7 @@ class Drawing(Writer):
             if source.files and not self._keeps(path):
                 self._refuse_losing(path)
         for image in source.images if path.is_dir() else ():  # now, and not hours into the run
-            self._refuse_losing(self._file(Frame(0, str(image), image), _picture_suffix(image)))
+            self._refuse_losing(self._file(Frame(0, str(image), image), _image_suffix(image)))
 
     def prepare(self, frame: Frame, image: Image | None, result: Any) -> tuple[Frame, Array] | None:
         assert image is not None
@@ -118,7 +118,7 @@ class Drawing(Writer):
             label(canvas, "seeded weights: not real results", (0, len(canvas)), YELLOW)
         if self._is_video or frame.timestamp is not None:
             return frame, canvas
-        self._save(frame, _picture_suffix(frame.content), canvas)
+        self._save(frame, _image_suffix(frame.content), canvas)
         for ending, attached in result.attachments().items() if is_known else ():
             self._save(frame, ending, attached)
         return None
@@ -187,7 +187,7 @@ class Drawing(Writer):
             refuse_foreign(path, _DRAWN.encode(), "a drawing")
 
 
-def _picture_suffix(image: Path) -> str:
+def _image_suffix(image: Path) -> str:
     return image.suffix if suffix(image) in (".jpg", ".jpeg", ".png") else ".png"
 
 

@@ -47,7 +47,7 @@ class VideoReader:
     has_end: bool  # it is a recording, so opening it again starts it over
     is_over = False  # its frames have ended where they should
     stated = reached = 0.0  # seconds: its length where it tells that, and how far it has been read
-    vanished = 0  # frames that gave neither a picture nor an error
+    vanished = 0  # frames that gave neither an image nor an error
 
     def frames(self) -> Iterator[DecodedFrame]:
         raise NotImplementedError

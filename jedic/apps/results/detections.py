@@ -16,7 +16,7 @@ from jedic.arrays import Array
 CONFIDENT = 0.25  # the score of a detection that a user sees by default
 SEEN = 0.5  # the score from which a keypoint counts as visible
 
-_FAINTEST = 0.1  # AP wants hundreds of boxes below this score, which would hide the picture
+_FAINTEST = 0.1  # AP wants hundreds of boxes below this score, which would hide the image
 _LIMBS = (  # between COCO's 17 keypoints
     (0, 1), (0, 2), (1, 3), (2, 4), (5, 6), (5, 7), (7, 9), (6, 8), (8, 10), (5, 11), (6, 12),
     (11, 12), (11, 13), (13, 15), (12, 14), (14, 16),

@@ -1,4 +1,4 @@
-"""Results that have a value for each pixel: depth, classes, or a new picture."""
+"""Results that have a value for each pixel: depth, classes, or a new image."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ class Picture(Result):
         return {"picture": {"width": self.pixels.shape[1], "height": self.pixels.shape[0]}}
 
     def describe(self, names: Sequence[str] = ()) -> str:
-        return f"a picture of {self.pixels.shape[1]}x{self.pixels.shape[0]}"
+        return f"an image of {self.pixels.shape[1]}x{self.pixels.shape[0]}"
 
     def draw(self, image: Array, names: Sequence[str] = ()) -> Array:
         return self.pixels.copy()

@@ -23,7 +23,7 @@ def caption(index: int, score: float, names: Sequence[str]) -> str:
 def label(
     canvas: Array, text: str, corner: Any, colour: tuple[int, ...], *, below: bool = False
 ) -> int:
-    """Write on a tag above or below `corner`, moved into the picture. Return the tag's height."""
+    """Write on a tag above or below `corner`, moved into the image. Return the tag's height."""
     scale = text_scale(canvas)
     weight = max(round(1.5 * scale), 1)
     (width, ascent), descent = cv2.getTextSize(text, _FONT, scale, weight)

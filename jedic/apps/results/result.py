@@ -22,7 +22,7 @@ class Result:
         raise NotImplementedError
 
     def draw(self, image: Array, names: Sequence[str] = ()) -> Array:
-        """Return a BGR picture of it, given its image, which is left as it was."""
+        """Return the result drawn on a BGR copy of its image."""
         raise NotImplementedError
 
     def attachments(self) -> dict[str, Array]:

@@ -93,7 +93,7 @@ class Application:
         return {key: value for defaults in layers for key, value in defaults.items()}
 
     def constant_inputs(self) -> dict[str, Any]:
-        """Return the value of each input other than the picture."""
+        """Return the value of each input other than the image."""
         return {}
 
     def setup(self) -> None:

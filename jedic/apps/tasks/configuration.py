@@ -280,7 +280,7 @@ def _of_processor(found: Configuration, path: Path, model_type: str) -> Configur
 
 
 def _geometry(processor: _Processor, kind: str) -> tuple[str, tuple[int, int] | None, float]:
-    """Where a processor keeps each picture's shape, the picture fills the model's fixed one."""
+    """Where a processor keeps each image's shape, the image fills the model's fixed one."""
     size, crop = _sides(processor.size), _sides(processor.crop_size)
     has_one_side = isinstance(processor.size, int) and kind not in _SQUARE_BEFORE_CROPPING
     shortest = processor.size.get("shortest_edge") if isinstance(processor.size, dict) else None
@@ -296,7 +296,7 @@ def _geometry(processor: _Processor, kind: str) -> tuple[str, tuple[int, int] | 
     if kind in ("Levit", "PoolFormer"):
         before = int(before / (processor.crop_pct or 1))
     if before < min(crop):
-        raise _Unsupported("a crop that is larger than the picture")
+        raise _Unsupported("a crop that is larger than the image")
     is_whole = not shortest and size == crop
     return "stretch" if is_whole else "crop" if shortest else "stretch-crop", crop, crop[0] / before
 

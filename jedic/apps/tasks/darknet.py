@@ -19,7 +19,7 @@ from jedic.apps.tasks.task import GREEDY_BETA, AnchorHeads, BareHeads, Decoder, 
 from jedic.arrays import Array
 from jedic.errors import InputError
 
-DARKNETS = {**UNIT, "interpolation": "darknet", "pad": 127.5}  # way of preparing a picture
+DARKNETS = {**UNIT, "interpolation": "darknet", "pad": 127.5}  # way of preparing an image
 
 
 class Head(msgspec.Struct, kw_only=True):

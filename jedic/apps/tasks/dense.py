@@ -1,4 +1,4 @@
-"""Image-to-image models: depth and enhanced pictures."""
+"""Image-to-image models: depth and enhanced images."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def enhance(model: Signature) -> list[Reading]:
 
 
 class Enhance(Application):
-    """A picture in, a picture out: denoising, super-resolution, or style."""
+    """An image in, an image out: denoising, super-resolution, or style."""
 
     decoder: Pixels
 

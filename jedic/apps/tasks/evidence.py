@@ -70,7 +70,7 @@ class Signature:
     all_outputs: Sequence[TensorSpec]
     evidence: Evidence = field(default_factory=Evidence)
     configuration: Configuration | None = None
-    probe: Callable[[], Tensors] = field(default=dict)  # its outputs for a generated picture
+    probe: Callable[[], Tensors] = field(default=dict)  # its outputs for a generated image
 
     @cached_property
     def outputs(self) -> list[TensorSpec]:
@@ -108,7 +108,7 @@ class Signature:
         return runs if sum(size for size, _ in runs) == width else []
 
     def probed_rows(self, *, transposed: bool = False) -> Array | None:
-        """Return the rows of the first output for a generated picture, if they hold anything."""
+        """Return the rows of the first output for a generated image, if they hold anything."""
         output = self.probe().get(self.outputs[0].name)
         if output is None or output.ndim not in (2, 3):
             return None

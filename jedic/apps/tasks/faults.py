@@ -53,7 +53,7 @@ def box_fault(table: BoxTable, boxes: Array, scores: Array, side: int) -> str | 
     if not boxes.any():
         return None
     if table.units != "pixels" and np.mean(~(np.abs(sizes) < 8 * side).all(axis=1)) >= 0.5:
-        return "the boxes are far larger than the picture. Try --app-option units=pixels."
+        return "the boxes are far larger than the image. Try --app-option units=pixels."
     if table.units == "pixels" and ((np.abs(sizes) <= 1).all() or (np.abs(boxes) < 4).all()):
         return (
             "all boxes are about a pixel wide. Try --app-option units=fractions, or units=cells "

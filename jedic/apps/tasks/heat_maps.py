@@ -14,7 +14,7 @@ from jedic.apps.tasks.preprocessing import UNIT
 from jedic.apps.tasks.task import Objects, Reading
 
 _PEAK_TOLERANCE = 1e-6
-_PICTURES = {
+_IMAGES = {
     **UNIT,
     "resize": "letterbox",
     "pad": 0.0,
@@ -30,7 +30,7 @@ def centernet(model: Signature) -> list[Reading]:
     if len(heat) != 4 or any(shapes.get(n) != (heat[0], 2, *heat[2:]) for n in ("wh", "reg")):
         raise model.mismatch("outputs named hm, wh and reg, on one grid")
     is_evident = shapes.keys() == {"hm", "hm_max", "wh", "reg"}
-    return [Reading(Objects(max_detections=100), _PICTURES, is_evident)]
+    return [Reading(Objects(max_detections=100), _IMAGES, is_evident)]
 
 
 class CenterNet(Detector):

@@ -1,4 +1,4 @@
-"""Hold the region kernel to OpenCV before it is given any picture."""
+"""Hold the region kernel to OpenCV before it is given any image."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def trusted_kernel(driver: Driver, app: Application) -> RegionKernel | None:
         if (kernel := driver.region_kernel()) is not None:
             _compare(kernel, app.resizer)
     except JedicError as error:
-        _log.warning("pictures are resized on the CPU, which is slower: %s", str(error))
+        _log.warning("images are resized on the CPU, which is slower: %s", str(error))
         return None
     return kernel
 

@@ -30,7 +30,7 @@ PRESETS = {
     "unit": UNIT,
     "bytes": {**UNIT, "scale": 1},
 }
-# How torchvision scales a picture for a classifier, before it cuts the centre out.
+# How torchvision scales an image for a classifier, before it cuts the centre out.
 TORCHVISION = {"interpolation": "pillow-bilinear", "crop_rounding": "even", "decode": "full"}
 
 _OPENCV_FILTERS = {

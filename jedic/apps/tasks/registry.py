@@ -54,7 +54,7 @@ class TaskRequest(NamedTuple):
         return bool(self.preprocess or self.keys.intersection(NORMALIZATION))
 
 
-UNASKED = TaskRequest()
+EMPTY_REQUEST = TaskRequest()
 
 
 def choose_task(model: Signature, carried_names: Sequence[str], request: TaskRequest) -> Task:
@@ -92,7 +92,7 @@ def choose_task(model: Signature, carried_names: Sequence[str], request: TaskReq
 
 
 def open_application(
-    manifest: Manifest, request: TaskRequest = UNASKED, *, scoring: bool = False
+    manifest: Manifest, request: TaskRequest = EMPTY_REQUEST, *, scoring: bool = False
 ) -> Application:
     """Open a bundle's application, or `request.app` in its place, with the rest laid over it.
 
@@ -103,7 +103,7 @@ def open_application(
     name = full_name(request.app or ("features" if is_bare else stored.name))
     if not request.app and ":" in name:
         raise InputError(
-            f"this bundle's application is the Python class {name}, which is not run unasked.",
+            f"this bundle's application is the Python class {name}, which needs your permission.",
             f"If you trust that code, add: --app {shlex.quote(name)}",
         )
     # The same class may have moved, as from a laptop to the board.
@@ -141,13 +141,13 @@ def _in_place_of(stored: Task, match: Match, request: TaskRequest) -> Task:
 def _task(match: Match, request: TaskRequest, kept: Task | None = None) -> Task:
     """Lay over what is known of a model what a bundle has `kept`, and over that the request."""
     name, application, model, reading = match
-    pictures = Preprocessing.__struct_fields__ if application.takes_images else ()
-    shared = (*pictures, *reading.decoder.__struct_fields__)
+    images = Preprocessing.__struct_fields__ if application.takes_images else ()
+    shared = (*images, *reading.decoder.__struct_fields__)
     defaults = application.all_defaults()
     own = {key: value for key, value in defaults.items() if key not in shared}
 
-    known = settling.known_of(match) if pictures else Provided(defaults)
-    why_not = model.configuration.why_not() if model.configuration else settling.UNTOLD
+    known = settling.known_of(match) if images else Provided(defaults)
+    why_not = model.configuration.why_not() if model.configuration else settling.NOT_DESCRIBED
     if kept is not None:
         basis = (kept.basis or "as stored") if kept.is_settled else ""
         known, why_not = Provided({**known.options, **kept.settled_options}, basis), kept.basis
@@ -155,19 +155,19 @@ def _task(match: Match, request: TaskRequest, kept: Task | None = None) -> Task:
     flagged, basis = settling.of_flag(
         request.preprocess, model, known.options if is_habit else None
     )
-    known = known.under(Provided(canonical(flagged, pictures), basis))
+    known = known.under(Provided(canonical(flagged, images), basis))
     given = canonical(request.options or {}, [*shared, *own])
     known = known.under(Provided(given, "as given" * any(key in given for key in NORMALIZATION)))
-    options, basis = known.under(settling.of_input_type(model)) if pictures else known
+    options, basis = known.under(settling.of_input_type(model)) if images else known
     return Task(
         name=name,
         model=model,
-        preprocessing=typed(Preprocessing(), options) if pictures else None,
+        preprocessing=typed(Preprocessing(), options) if images else None,
         decoder=typed(reading.decoder, options),
         own_options=like_defaults(own, options),
         is_built_in=name in FAMILIES,
-        is_settled=bool(basis) or not pictures,
-        basis=basis or why_not * bool(pictures),
+        is_settled=bool(basis) or not images,
+        basis=basis or why_not * bool(images),
     )
 
 
@@ -182,7 +182,7 @@ def _opened(match: Match, task: Task) -> Application:
 def _fits(match: Match) -> bool:
     """What only a configuration suggests must have its number of classes."""
     try:
-        classes = _opened(match, _task(match, UNASKED)).classes
+        classes = _opened(match, _task(match, EMPTY_REQUEST)).classes
     except InputError:
         return False
     named = match.model.configuration.classes if match.model.configuration else 0
@@ -200,11 +200,11 @@ def _recognised(model: Signature, request: TaskRequest) -> Match:
             "the outputs can be read in more than one way, so no application was chosen. Give %s.",
             flags_for(matches),
         )
-    # The outputs mean nothing that we know, but it may be known how the model takes its pictures.
+    # The outputs mean nothing that we know, but it may be known how the model takes its images.
     told = settling.of_metadata(model).under(settling.of_configuration(model, model.configuration))
     if request.has_normalization and len(model.inputs) > 1:
         raise InputError(
-            "no application fits this model, and a picture fills only one of its inputs.",
+            "no application fits this model, and an image fills only one of its inputs.",
             model.describe(),
             "Name an application with --app, or describe a detector with --app table.",
         )

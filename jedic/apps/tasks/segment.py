@@ -87,7 +87,7 @@ class Segment(Application):
     def _mask(self, placement: Letterbox, outputs: BatchOutputs, row: int) -> Mask:
         own: Tensors | None = outputs.row(row)
         if self.task.embedding is not None and self._has_tail:
-            # Its classes are for the input's pixels, so a picture of another size needs the logits.
+            # Its classes are for the input's pixels, so an image of another size needs the logits.
             is_enlarged = placement[:2] != placement[4:]
             own = outputs.spare_row(row, self.task.embedding.spare if is_enlarged else ())
         if own is None:

@@ -20,7 +20,7 @@ from jedic.files import StrPath
 
 Preprocess = Union[StrPath, Mapping[str, Any], None]  # as --preprocess and a recipe give it
 
-UNTOLD = "neither it nor a file beside it tells how"
+NOT_DESCRIBED = "neither the model nor a file beside it describes it"
 
 _OF_HUGGING_FACE = ("detr", "rtdetr", "rfdetr")  # whose files overrule what is usual for them
 
@@ -50,7 +50,7 @@ def known_of(match: Match) -> Provided:
 
 
 def heeds_configuration(match: Match) -> bool:
-    """YOLOs all take their pictures in one way, so a file beside one may be another model's."""
+    """YOLOs all take their images in one way, so a file beside one may be another model's."""
     return not _has_normalization(match.reading) or match.name in _OF_HUGGING_FACE
 
 

@@ -1,4 +1,4 @@
-"""A task: how pictures become a model's input, and what its outputs mean."""
+"""A task: how images become a model's input, and what its outputs mean."""
 
 from __future__ import annotations
 
@@ -95,7 +95,7 @@ class Classes(Outputs, frozen=True, kw_only=True):
 
 class ClassMap(Outputs, frozen=True, kw_only=True):
     class_axis: Literal["first", "last"] = "first"  # of those after the batch
-    enlarge: Literal["logits", "classes"] = "logits"  # which are brought to the picture's size
+    enlarge: Literal["logits", "classes"] = "logits"  # which are brought to the image's size
     foreground: float = 0.5
     sigmoid: bool = False
 
@@ -133,8 +133,8 @@ class Task(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def options(self) -> dict[str, Any]:
-        pictures = {} if self.preprocessing is None else asdict(self.preprocessing)
-        return {**pictures, **asdict(self.decoder), **self.own_options}
+        images = {} if self.preprocessing is None else asdict(self.preprocessing)
+        return {**images, **asdict(self.decoder), **self.own_options}
 
     @property
     def settled_options(self) -> dict[str, Any]:
@@ -145,18 +145,18 @@ class Task(msgspec.Struct, frozen=True, kw_only=True):
     def describe(self) -> str:
         """Return the line that tells the user how pixels become the input."""
         if not self.is_settled:
-            return f"Pre-processing: unknown, as {self.basis}. Pictures will need --preprocess."
+            return f"Pre-processing: unknown, as {self.basis}. Images will need --preprocess."
         return f"Pre-processing: {self.preprocessing}{f' ({self.basis})' if self.basis else ''}."
 
     def require_settled(self) -> None:
-        """Whatever is about to turn a picture into the model's input calls this."""
+        """Whatever is about to turn an image into the model's input calls this."""
         if not self.is_settled:
             raise unknown_preprocessing(self.basis)
 
 
 def unknown_preprocessing(why: str) -> InputError:
     return InputError(
-        f"pictures cannot be prepared for this model, as {why}.",
+        f"images cannot be pre-processed for this model, as {why}.",
         f"Say how it was trained with --preprocess: {', '.join(PRESETS)}, or its "
         "preprocessor_config.json or timm's config.json.",
         "For another normalization, give scale, mean and std with --app-option.",

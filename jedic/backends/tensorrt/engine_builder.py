@@ -150,6 +150,6 @@ def _failure(library: Library, job: Job, lines: list[Line]) -> JedicError:
     if short := [line for line in lines if line.is_error and _LACKS_MEMORY.search(line.text)]:
         return JedicError(  # no format or layer is to blame for that
             f"{library.title} lacks memory: {first_error(short)}",
-            "Stop other programs, or try another --workspace or a smaller batch.",
+            "Stop other programs, or compile with another --workspace or a smaller batch.",
         )
     return BuildFailed(library.title, first_error(lines), blamed_nodes(lines, job.layers))

@@ -74,7 +74,9 @@ class StageBuilder:
         elif nodes:
             raise NodesRefused(reasons)
         else:
-            raise JedicError(failure.message, "Try a larger --workspace, or another --precision.")
+            raise JedicError(
+                failure.message, "Compile with a larger --workspace, or another --precision."
+            )
 
     def _keep_in_fp16(self, node: gs.Node, reason: str) -> None:
         node.attrs[PRECISION] = "fp16"

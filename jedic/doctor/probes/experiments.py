@@ -10,7 +10,7 @@ from typing import Any, Iterator, Mapping
 
 import numpy as np
 
-from jedic.apps.benchmark import Benchmark, bench, inputs_or_made_up
+from jedic.apps.benchmark import Benchmark, bench, inputs_or_synthetic
 from jedic.arrays import Array, relative_error
 from jedic.bundle.manifest import Manifest
 from jedic.bundle.plans import Layout
@@ -165,7 +165,7 @@ def placement(manifest: Manifest) -> Facts:
 
 
 def measure(bundle: Bundle, buffers: int | None) -> Benchmark:
-    with inputs_or_made_up((), bundle.manifest, None) as inputs:
+    with inputs_or_synthetic((), bundle.manifest, None) as inputs:
         return bench(
             bundle,
             inputs,

@@ -7,9 +7,9 @@ from typing import Any, Callable, Iterator, Tuple
 
 from jedic.doctor.probes import resources
 from jedic.doctor.probes.backends import WithFallback, WithoutFallback
+from jedic.doctor.probes.experiments import Experiment
 from jedic.doctor.probes.probe import Answer, Probe, answer
 from jedic.doctor.probes.sketches import ProbeModel, sketch
-from jedic.doctor.probes.trials import Experiment
 from jedic.targets import Target
 
 Question = Tuple[str, str, Callable[[], Answer]]  # its id, its words, and how to ask it

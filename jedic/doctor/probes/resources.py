@@ -10,9 +10,9 @@ import numpy as np
 from jedic.arrays import Array
 from jedic.bundle.reader import Bundle
 from jedic.doctor.probes.backends import Probing
+from jedic.doctor.probes.experiments import compiled, measure
 from jedic.doctor.probes.probe import Answer, Facts, rounded
 from jedic.doctor.probes.sketches import ProbeModel
-from jedic.doctor.probes.trials import compiled, measure
 from jedic.errors import JedicError
 from jedic.runtime.cuda.api import open_cuda
 from jedic.runtime.cuda.cuda_driver import CudaDriver

@@ -6,9 +6,9 @@ import re
 from functools import partial
 from typing import Iterator
 
+from jedic.doctor.probes.experiments import Experiment
 from jedic.doctor.probes.probe import Probe, answer
 from jedic.doctor.probes.sketches import sketch
-from jedic.doctor.probes.trials import Experiment
 
 MISH = "s = Softplus(x) t = Tanh(s) y = Mul(x, t)"
 

@@ -8,8 +8,14 @@ from typing import Iterator, NamedTuple
 from jedic.board.jetson import power_mode
 from jedic.compiler import preparation
 from jedic.compiler.compilation import Compilation
+from jedic.doctor.probes.experiments import (
+    compiled,
+    estimated_ms,
+    measured_ms,
+    placement,
+    set_ranges,
+)
 from jedic.doctor.probes.probe import SOURCE, Answer, Facts, Probe
-from jedic.doctor.probes.trials import compiled, estimated_ms, measured_ms, placement, set_ranges
 from jedic.ir.nodes import writes
 from jedic.mapping import kind_of
 from jedic.models import load

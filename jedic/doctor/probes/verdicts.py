@@ -7,9 +7,9 @@ from typing import Any, Iterator
 
 import onnx
 
+from jedic.doctor.probes.experiments import Experiment
 from jedic.doctor.probes.probe import SOURCE, Facts, Probe
 from jedic.doctor.probes.sketches import IMAGE, INPUTS, ProbeModel, sketch
-from jedic.doctor.probes.trials import Experiment
 from jedic.ir.graph import OPSET
 from jedic.targets import Dla
 

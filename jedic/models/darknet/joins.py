@@ -8,9 +8,9 @@ import numpy as np
 from onnx_graphsurgeon import Tensor
 
 from jedic.arrays import Array
+from jedic.ir.resampling import repeat_cells
 from jedic.models.darknet.activations import activate
 from jedic.models.darknet.site import Site
-from jedic.models.darknet.spatial import repeat_cells
 
 _WEIGHT_TYPES = ("none", "per_feature", "per_layer", "per_channel")
 _NORMALIZATIONS = ("none", "relu", "avg_relu", "softmax")
@@ -84,7 +84,7 @@ def _resample(site: Site, source: Tensor, x: Tensor) -> Tensor:
     site.check_table(want)
     corners = np.zeros((1, 1, have[0] * up, have[1] * up), np.float32)
     corners[..., ::up, ::up] = 1
-    spread = new.op("Mul", repeat_cells(new, source, up), corners)
+    spread = new.op("Mul", repeat_cells(new, source, up, up), corners)
     rest = [a - b for a, b in zip(x.shape, spread.shape)][2:]
     return new.op("Pad", spread, [0] * 6 + rest) if any(rest) else spread
 

@@ -7,7 +7,7 @@ from typing import Sequence
 import numpy as np
 from onnx_graphsurgeon import Tensor
 
-from jedic.ir import Builder
+from jedic.ir.resampling import repeat_cells
 from jedic.models.darknet.cfg import Section
 from jedic.models.darknet.site import Site
 
@@ -100,19 +100,12 @@ def upsample(site: Site) -> Tensor:
     if stride == 0:
         raise section.fault("gives nothing.", "Correct that line.", key="stride")
     if stride > 1:
-        x = repeat_cells(new, x, stride)
+        x = repeat_cells(new, x, stride, stride)
     elif stride < -1:
         require_blocks(site, x, -stride)
         x = new.op("AveragePool", x, kernel_shape=[-stride] * 2, strides=[-stride] * 2)
         scale *= stride**2
     return x if scale == 1 else new.op("Mul", x, scale)
-
-
-def repeat_cells(new: Builder, x: Tensor, times: int) -> Tensor:
-    return new.op(
-        "Resize", x, None, [1.0, 1.0, float(times), float(times)],
-        mode="nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor",
-    )  # fmt: skip
 
 
 def reorg(site: Site) -> Tensor:

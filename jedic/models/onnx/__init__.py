@@ -67,7 +67,7 @@ def proto_name(model: onnx.ModelProto) -> str:
 
 
 def _trained_shape(graph: Graph, configuration: Configuration) -> InputShapes:
-    """Give a picture whose height and width are open the size that its processor makes."""
+    """Give an image whose height and width are open the size that its processor makes."""
     shape = [*(graph.inputs[0].shape or ())] if graph.inputs else []
     if configuration.size is None or len(shape) != 4 or any(map(is_fixed, shape[2:])):
         return {}

@@ -26,7 +26,7 @@ class Feed(NamedTuple):
     height: int
     scale: float
     offsets: list[float]
-    place: Rectangle  # where that picture lies in the network's input
+    place: Rectangle  # where that image lies in the network's input
 
 
 def feed_of(app: Application) -> Feed:
@@ -63,7 +63,9 @@ def add_head(graph: Graph, app: Application) -> None:
         if feed[:2] != (layout.width, layout.height):
             starts = [-feed.place[1], -feed.place[0]]
             if min(starts) < 0:
-                raise InputError("crop_base is smaller than the input.", "Compile with a larger.")
+                raise InputError(
+                    "crop_base is smaller than the input.", "Compile with a larger one."
+                )
             ends = [starts[0] + layout.height, starts[1] + layout.width]
             x = new.op("Slice", x, starts, ends, [2, 3])
         if len(set(own.gains)) > 1:

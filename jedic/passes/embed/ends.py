@@ -89,7 +89,7 @@ def keep_inner_tensors(graph: Graph) -> None:
 
 
 def separate_resizing(graph: Graph, assignments: Sequence[Assignment]) -> list[Assignment]:
-    """Give the resizing of --frame-size a stage of its own, which other pictures can skip."""
+    """Give the resizing of --frame-size a stage of its own, which other images can skip."""
     if (embedding := embedding_of(graph)) is None or embedding.resized is None:
         return list(assignments)
     own = {node.name for node in graph.extract(graph.inputs[:1], [embedding.resized]).nodes}
@@ -107,7 +107,7 @@ def check_embeddable(model: Outline, options: Recipe) -> None:
         raise InputError("this model has been through --embed already.", "Leave --embed out.")
     if not app.takes_images:
         raise InputError(
-            "--embed needs to know how pictures become this model's input, and it has no "
+            "--embed needs to know how images become this model's input, and it has no "
             "application.",
             "Name one with --app, or give --preprocess to leave the outputs as they are.",
         )

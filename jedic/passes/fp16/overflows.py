@@ -64,12 +64,10 @@ def largest_values(
 
 
 def with_pixel_values(frame: Mapping[str, Array]) -> list[dict[str, Array]]:
-    """Return the frame with its pictures from 0 to 255 instead of to 1, if it has any."""
+    """Return the frame with its images from 0 to 255 instead of to 1, if it has any."""
     floats = {name: values for name, values in frame.items() if values.dtype.kind == "f"}
-    pictures = {
-        name: 255 * values for name, values in floats.items() if ImageShape.of(values.shape)
-    }
-    return [{**frame, **pictures}] if pictures else []
+    images = {name: 255 * values for name, values in floats.items() if ImageShape.of(values.shape)}
+    return [{**frame, **images}] if images else []
 
 
 def find_overflows(

@@ -13,7 +13,7 @@ from jedic.errors import InputError, JedicError, listed
 from jedic.ir import Graph
 from jedic.ir.digests import content_digest
 from jedic.ir.evaluate import exactness
-from jedic.ir.observing import evaluate
+from jedic.ir.observing import tensor_values
 from jedic.ir.probes import fragile_tensors
 from jedic.ir.work import macs
 from jedic.passes.int8.accuracy import noise_budget
@@ -148,7 +148,9 @@ class Calibrator:
         names = {t.name for t in (*head_results(before), *before.outputs) if t.name in self._whole}
         names -= factors.keys() | fragile_tensors(before)
         limits = exactness(before.nodes)
-        old, new = (evaluate(x, names, inputs, self._reader.libraries) for x in (before, after))
+        old, new = (
+            tensor_values(x, names, inputs, self._reader.libraries) for x in (before, after)
+        )
         for name, expected in old.items():
             if (error := partwise_error(new[name], expected, limits.noise)) > limits.tolerance:
                 raise JedicError(

@@ -25,7 +25,7 @@ def poor_images(reader: SampleReader, frames: Sequence[Sample]) -> str | None:
     """Say if no image is bright, or none sharp: the check, which sees only these, cannot tell."""
     levels, edges = [], []
     for frame in spread([frame for frame in frames if frame.is_image], _LOOKED_AT):
-        image = reader.picture(frame)
+        image = reader.image(frame)
         size = reader.app.layout.width, reader.app.layout.height
         pixels = cv2.resize(image.pixels, size) if image.width > size[0] else image.pixels
         levels.append(np.percentile(pixels[::2, ::2], 99.9))

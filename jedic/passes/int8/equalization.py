@@ -193,7 +193,7 @@ class Equalizer:
         """Return the noise of clipping what no sample has shown.
 
         A deep channel that stands for something absent from the samples is quiet in all of them.
-        To fit its limit to that would cut it off in just the pictures where it decides.
+        To fit its limit to that would cut it off in just the images where it decides.
         """
         peaks, headroom = self._statistics[tensor.name].peaks, self._headroom(tensor)
         weights = np.sqrt(importance) * np.ones_like(peaks)
@@ -230,7 +230,7 @@ def _errors(curve: Curve | None, values: Array, coherence: float) -> Array:
 
 
 def _coherence(tensor: gs.Tensor) -> float:
-    """Where a picture is flat, neighbours round alike, and their errors add up downstream."""
+    """Where an image is flat, neighbours round alike, and their errors add up downstream."""
     return 1 + _positions(tensor) / _FLAT_POSITIONS
 
 

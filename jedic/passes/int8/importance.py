@@ -29,7 +29,7 @@ from jedic.passes.int8.scheme import is_learned, output_heads
 
 Curve = Callable[[Array], Array]
 
-_CELLS_ALIKE = 49  # of a deep map: each sees nearly all of the picture, and errs as the others do
+_CELLS_ALIKE = 49  # of a deep map: each sees nearly all of the image, and errs as the others do
 
 
 class Path(NamedTuple):

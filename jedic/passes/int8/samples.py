@@ -27,7 +27,7 @@ from jedic.arrays import Array
 from jedic.errors import InputError, listed
 from jedic.files import sha256
 from jedic.options import Options
-from jedic.passes.outline import Outline, require_pictures
+from jedic.passes.outline import Outline, require_images
 from jedic.progress import Overall, Step
 from jedic.runtime.batches import rows
 from jedic.runtime.plugins import onnxruntime_plugins
@@ -135,7 +135,7 @@ class SampleReader:
         whole = {t.name: np.zeros(t.static_shape or (), t.dtype) for t in self._inputs}
         return whole if count == self.batch else self.row(whole, 0)
 
-    def picture(self, frame: Sample) -> Image:
+    def image(self, frame: Sample) -> Image:
         if frame.is_file:
             return self.app.read(frame.path)
         with np.load(frame.path) as saved:
@@ -143,7 +143,7 @@ class SampleReader:
 
     def _fill(self, frame: Sample, arrays: Mapping[str, Array]) -> Any:
         if frame.is_image:
-            image = augment(self.picture(frame), frame.augmentation, frame.digest)
+            image = augment(self.image(frame), frame.augmentation, frame.digest)
             return self.app.preprocess(image, arrays)
         with np.load(frame.path) as saved:
             for array, value in zip(arrays.values(), saved.values()):
@@ -171,7 +171,7 @@ class SampleReader:
                         "Save some of its frames, as in: ffmpeg -i VIDEO -r 1 frames/%d.jpg",
                     )
                 elif not (self.scorer and self.scorer.is_label(path)):
-                    require_pictures(self.app, option)
+                    require_images(self.app, option)
                     yield path, True
 
     def _save_arrays(self, option: str, item: Any) -> Iterator[tuple[Path, bool]]:
@@ -181,7 +181,7 @@ class SampleReader:
             item, first = np.asarray(item), self._inputs[0]
             pixels = item.dtype == np.uint8 and item.ndim >= 3 and item.shape[-1] == 3
             if pixels and first.dtype != "uint8":
-                require_pictures(self.app, option)
+                require_images(self.app, option)
                 yield from ((self._save([x]), True) for x in item.reshape(-1, *item.shape[-3:]))
                 return
             item = {first.name: item}

@@ -30,7 +30,7 @@ _SCRIPTS = ("common", "layout", "graph", "table", "details", "plots", "main")
 
 class Figure(NamedTuple):
     title: str
-    pictures: Sequence[tuple[str, str]]  # each one's caption, and its JPEG in base64
+    images: Sequence[tuple[str, str]]  # each one's caption, and its JPEG in base64
 
 
 def model_page(inspection: Inspection) -> str:
@@ -123,10 +123,10 @@ def _block(block: str | Table) -> str:
 def _figures(figures: Sequence[Figure]) -> Iterator[str]:
     if not figures:
         return
-    yield '<details id="pictures" open><summary>Where they differ most</summary><div>'
-    for title, pictures in figures:
+    yield '<details id="images" open><summary>Where they differ most</summary><div>'
+    for title, images in figures:
         yield f"<section><h2>{escape(title)}</h2>"
-        for caption, jpeg in pictures:
+        for caption, jpeg in images:
             image = f'<img alt="{escape(caption)}" src="data:image/jpeg;base64,{jpeg}">'
             yield f"<figure>{image}<figcaption>{escape(caption)}</figcaption></figure>"
         yield "</section>"

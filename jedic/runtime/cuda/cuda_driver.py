@@ -71,7 +71,7 @@ class CudaDriver:
             slot.tensors[need.spec.name] = tensor = SlotTensor(self._heap, need)
             tensor.allocate()
         if self._kernel is not None:
-            entry, event = manifest.picture_input, self._new_cuda_event()
+            entry, event = manifest.image_input, self._new_cuda_event()
             target, stage = slot.tensors[entry.name].device, manifest.first_reader(entry)
             slot.regions = RegionTable(self._kernel, target, event, stage)
         for stream in self._on_devices:
@@ -106,14 +106,14 @@ class CudaDriver:
         return stream
 
     def _load_kernel(self) -> None:
-        """It serves a bundle with an application, whose pictures only devices read."""
+        """It serves a bundle with an application, whose images only devices read."""
         if self._manifest.application_name == "tensors":
             return
-        (need,) = (x for x in self._needs if x.spec.name == self._manifest.picture_input.name)
+        (need,) = (x for x in self._needs if x.spec.name == self._manifest.image_input.name)
         if need.layout is not None and not need.host_reads and can_fill(need.spec, need.layout):
             try:
                 self._kernel = RegionKernel(self._heap, self._new_cuda_stream())
-            except Unavailable as absence:  # it matters only once pictures come
+            except Unavailable as absence:  # it matters only once images come
                 self._absence = absence.with_traceback(None)
 
     def _new_cuda_stream(self) -> Any:

@@ -99,7 +99,7 @@ __device__ Colour bilinear_pixel(const Row& row, float x, float y) {
     return colour;
 }
 
-// The pixels along one axis that Pillow's filter covers. It widens as the picture shrinks.
+// The pixels along one axis that Pillow's filter covers. It widens as the image shrinks.
 struct Taps {
     int first, end;
     float centre, narrowing, total;

@@ -162,9 +162,9 @@ class CudaSlot:
         return arrays
 
     def await_regions(self, stream: Any) -> None:
-        """If the kernel is to fill the picture's tensor, hold a stream until its frames are up."""
+        """If the kernel is to fill the image's tensor, hold a stream until its frames are up."""
         if self.regions is not None and self.regions.frames:
-            self.tensors[self._manifest.picture_input.name].on_device = True
+            self.tensors[self._manifest.image_input.name].on_device = True
             self.regions.await_frames(stream)
 
     def run_on_host(self, stage: Stage, program: HostProgram) -> None:

@@ -63,7 +63,7 @@ def test_a_picture_takes_the_place_of_the_image(run):
     record, changed, line = run(SAME, "enhance")
 
     assert record["picture"] == {"width": 256, "height": 128}
-    assert line == "blue.jpg: a picture of 256x128"
+    assert line == "blue.jpg: an image of 256x128"
     assert changed[:, 60:68].any()  # the edge is blurred by its passage through 16x16
     assert not changed[:, 96:].any()
 

@@ -151,7 +151,7 @@ def test_the_example_counts_shapes(cli, pictures):
     app = f"{EXAMPLE}:Census"
     cli("compile", "zoo:shapes", "--app", app, "--no-verify", "-o", "census.jedic")
 
-    assert "not run unasked" in cli("run", "census.jedic", pictures, status=2).err
+    assert "needs your permission" in cli("run", "census.jedic", pictures, status=2).err
     cli("run", "census.jedic", pictures / "0001.jpg", "--app", app, "-r", "counts.jsonl")
 
     boxes = json.loads((pictures / "annotations.json").read_text())["annotations"]

@@ -351,7 +351,7 @@ def test_a_run_cannot_change_what_was_compiled_in(bundled, change, message):
 )
 def test_verification_catches_a_wrong_end(bundled, monkeypatch, owner, name, wrong):
     monkeypatch.setattr(owner, name, wrong)
-    with pytest.raises(JedicError, match="with --embed depart"):
+    with pytest.raises(JedicError, match="with --embed differ"):
         bundled(ultralytics(1, "detect"), embed=True)
 
 

@@ -194,6 +194,6 @@ def test_a_pass_that_changes_the_result_stops_the_compile(build, tmp_path, monke
         net.remove(net.find("Relu")[0])
 
     monkeypatch.setattr("jedic.passes.simplify", wrong)
-    with pytest.raises(jedic.JedicError, match="departs from the source model"):
+    with pytest.raises(jedic.JedicError, match="differs from the source model"):
         build(FOUR)
     assert not (tmp_path / "out.jedic").exists()

@@ -12,6 +12,7 @@ from jedic.arrays import Array
 from jedic.ir import Builder
 from jedic.ir.affine import as_affine, scale_and_shift
 from jedic.ir.nodes import attributes, constant, is_float, is_op, is_static, producer
+from jedic.ir.resampling import repeat_cells
 from jedic.ir.windows import Window, window_of
 from jedic.passes.dla.rules import LARGEST_KERNEL, buffer_banks, refusal
 from jedic.targets import Dla
@@ -124,7 +125,7 @@ def _spread_and_convolve(
 ) -> gs.Tensor:
     """Put zeros between the cells, so that each output meets only its own sub-kernel."""
     if window.strides != [1, 1]:
-        x = nearest(new, x, *window.strides)
+        x = repeat_cells(new, x, *window.strides)
         mask = np.zeros((1, *x.shape[1:]), x.dtype)
         mask[..., :: window.strides[0], :: window.strides[1]] = 1
         x = new.op("Mul", x, mask)
@@ -133,19 +134,6 @@ def _spread_and_convolve(
     reach = [span - 1 for span in window.spans]
     full = Window(window.kernel, [1, 1], window.dilations, reach, reach)
     return convolve(new, x, np.ascontiguousarray(flipped), bias, full, groups, dla)
-
-
-def nearest(new: Builder, x: gs.Tensor, rows: int, columns: int) -> gs.Variable:
-    """Repeat each cell."""
-    return new.op(
-        "Resize",
-        x,
-        None,
-        np.array([1, 1, rows, columns], np.float32),
-        mode="nearest",
-        coordinate_transformation_mode="asymmetric",
-        nearest_mode="floor",
-    )
 
 
 def past_flatten(new: Builder, node: gs.Node, dla: Dla) -> gs.Tensor | None:

@@ -21,8 +21,9 @@ from jedic.ir.nodes import (
     producer,
     reads,
 )
+from jedic.ir.resampling import repeat_cells
 from jedic.ir.windows import Window
-from jedic.passes.dla.rewrites.convolutions import convolve, cut, nearest, plain_window
+from jedic.passes.dla.rewrites.convolutions import convolve, cut, plain_window
 from jedic.passes.dla.rules import LARGEST_UPSCALE, is_view, refusal
 from jedic.targets import Dla
 
@@ -246,5 +247,5 @@ def upscale(new: Builder, x: gs.Tensor, rows: int, columns: int) -> gs.Tensor:
     while x.shape[2] < rows or x.shape[3] < columns:
         left = [math.ceil(want / has) for want, has in zip((rows, columns), x.shape[2:])]
         steps = [math.ceil(n / math.ceil(n / LARGEST_UPSCALE)) for n in left]
-        x = nearest(new, x, *steps)
+        x = repeat_cells(new, x, *steps)
     return cut(new, cut(new, x, 2, 0, rows), 3, 0, columns)
