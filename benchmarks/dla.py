@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from benchmarks.settings import Settings
-from jedic.ir import Graph
+from jedic import Graph
 from jedic.ir.nodes import STAGE
 from jedic.mapping import Assignment
 from jedic.models import load_model

@@ -24,9 +24,9 @@ from benchmarks.throughput import EMBEDDED, Contender, compare
 from benchmarks.workload import Network, jpeg_files, networks
 from jedic.apps import Source, run_bundle
 from jedic.arrays import Array
+from jedic.backends import Unavailable
 from jedic.board.cpu import available_cores
 from jedic.doctor import examine
-from jedic.errors import Unavailable
 from jedic.runtime.cuda.api import open_cuda
 from jedic.runtime.tensorrt.library import TENSORRT, open_library
 

@@ -7,8 +7,9 @@ import numpy as np
 
 from jedic.apps import Image
 from jedic.apps.tasks.preprocessing import Preprocessing, Preprocessor
+from jedic.backends import DeviceArray
 from jedic.runtime.cuda.api import open_cuda
-from jedic.runtime.cuda.memory import DeviceArray, Heap
+from jedic.runtime.cuda.memory import Heap
 from jedic.runtime.cuda.regions import INTERPOLATIONS, RegionKernel
 from jedic.runtime.frames import COLOURS, FORMATS, YUV, ImageShape, Region
 

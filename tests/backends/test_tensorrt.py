@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jedic
-from jedic.compiler.build.building import build as build_again
+from jedic import build as build_again
 from jedic.runtime.selftest import verify
 from tests.backends.models import embedded, frames
 from tests.doubles.machines import JETPACKS, WITH_DLA

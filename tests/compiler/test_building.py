@@ -11,9 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from jedic import Bundle, InputError, JedicError, Pipeline
+from jedic import Bundle, InputError, JedicError, Pipeline, build
 from jedic.backends import Built, HostProgram, NodesRefused
-from jedic.compiler.build.building import build
 from jedic.runtime.host.sessions import Session
 from jedic.runtime.selftest import verify
 from tests.backends.models import convolutions, frames, worst_error

@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from jedic import InputError, JedicError, Pipeline
-from jedic.compiler.build.building import build
+from jedic import InputError, JedicError, Pipeline, build
 from jedic.runtime.selftest import verify
 from tests.backends.models import frames, worst_error
 from tests.graphs import devices, kernel, parse

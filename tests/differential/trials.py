@@ -3,9 +3,9 @@
 import numpy as np
 
 import jedic
+from jedic.passes import simplify
 from jedic.passes.dla.rewrites import rewrite_for_dla
 from jedic.passes.legalization import legalize
-from jedic.passes.simplify import simplify
 from jedic.targets import TARGETS
 from tests.differential.blocks import random_network
 from tests.graphs import noise, run_bundle, run_onnx, save

@@ -5,11 +5,11 @@ import json
 import onnx
 import pytest
 
+from jedic import JedicError
 from jedic.doctor.board_report import all_probes
 from jedic.doctor.probes import experiments, timings, verdicts
 from jedic.doctor.probes.probe import Answer
 from jedic.doctor.probes.rewrites import PATTERNS
-from jedic.errors import JedicError
 from jedic.options import Options
 from jedic.passes import simplify
 from jedic.passes.dla import rules

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
+from jedic import JedicError
 from jedic.doctor import board_report, findings
 from jedic.doctor.probes import timings
 from jedic.doctor.probes.probe import Probe
 from jedic.doctor.worker import ProbeProcess
-from jedic.errors import JedicError
 from jedic.runtime.host import libraries
 from tests.doubles.machines import on_a_jetson
 from tools.published import read_cases

@@ -2,9 +2,7 @@ import numpy as np
 import onnx
 import pytest
 
-from jedic import InputError, JedicError, Pipeline
-from jedic.bundle.reader import Bundle
-from jedic.compiler.build.building import build
+from jedic import Bundle, InputError, JedicError, Pipeline, build
 from jedic.export.triton import export_triton
 from jedic.runtime.host.sessions import Session
 from tests.backends.models import frames, with_selection

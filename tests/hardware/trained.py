@@ -9,11 +9,10 @@ from typing import NamedTuple
 import pytest
 
 import jedic
-from jedic.apps import run_bundle
+from jedic.apps import Writer, run_bundle
 from jedic.apps.evaluation.agreement import as_truth
 from jedic.apps.evaluation.scorecard import Scorecard
-from jedic.apps.io.writer import Writer
-from jedic.errors import Unavailable
+from jedic.backends import Unavailable
 from jedic.runtime import loading
 from jedic.runtime.selftest import verify
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jedic
-from jedic.errors import InputError
+from jedic import InputError
 from jedic.ir.nodes import PRECISION, layer_of
 from jedic.jedi import compile_config
 from jedic.models.calibration_cache import read_cache

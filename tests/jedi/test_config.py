@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from jedic.errors import InputError
+from jedic import InputError
 from jedic.jedi.config import read_config
 from jedic.mapping import Assignment, Cut
 from tests.jedi.writing import config_text

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jedic
-from jedic.errors import InputError
+from jedic import InputError
 from jedic.jedi import compile_config
 from jedic.jedi.config import read_config
 from jedic.jedi.numbering import Numbering

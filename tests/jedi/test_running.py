@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import jedic
+from jedic import InputError
 from jedic.apps import Instance, Source, Writer, run_bundle, run_instances
-from jedic.errors import InputError
 from jedic.jedi import run_config
 from jedic.models.darknet.tkdnn_layers import tkdnn_layers
 from tests.jedi.writing import write_config

@@ -10,7 +10,7 @@ from onnx import helper
 
 import jedic
 from jedic import JedicError, Pipeline
-from jedic.errors import Unavailable
+from jedic.backends import Unavailable
 from jedic.runtime.cuda.streams import CudaFence, DeviceStream
 from jedic.runtime.host.sessions import Session
 from jedic.runtime.selftest import verify

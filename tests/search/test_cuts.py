@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from jedic.ir import Graph
+from jedic import Graph
 from jedic.ir.nodes import layer_of
 from jedic.mapping import Cut, Mapping
 from jedic.options import Options

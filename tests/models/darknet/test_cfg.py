@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jedic
-from jedic.errors import InputError
+from jedic import InputError
 from jedic.models.darknet import load_darknet
 from tests.models.darknet.mutation import mutate
 from tests.models.darknet.naive import Naive

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jedic
-from jedic.errors import InputError
+from jedic import InputError
 from tests.models.darknet.folders import write_floats, write_tkdnn_folder
 from tests.models.darknet.naive import Naive
 

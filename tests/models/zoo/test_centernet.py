@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import jedic
-from jedic.errors import InputError
+from jedic import InputError
 from tests.models.zoo.naive_centernet import CenterNet
 
 

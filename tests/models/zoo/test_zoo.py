@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import jedic
-from jedic.errors import InputError
+from jedic import InputError
 from jedic.ir.nodes import attributes
 from jedic.models.darknet import load_darknet
 from jedic.models.zoo import load_zoo
