@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from contextlib import contextmanager
 from functools import partial
-from typing import Collection, Iterator, Sequence
+from typing import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from jedic.ir import Graph
 from jedic.ir.evaluate import exactness, open_file
 from jedic.ir.nodes import shape_text
 from jedic.ir.observing import tensor_values
-from jedic.ir.probes import find_probes, fragile_tensors
+from jedic.ir.probes import add_picked, find_probes, fragile_tensors
 from jedic.models.onnx.origin import run_origin
 from jedic.passes.dla.rewrites import repeat_approximations
 from jedic.progress import Step
@@ -141,7 +141,7 @@ def verify(c: Compilation) -> None:
     c.reference.compare(tensors)
     if any(stage.precision == "int8" for stage in c.manifest.stages):
         tensors = run(quantized=True)
-    record_self_test(c.draft, c.manifest, tensors)
+    record_self_test(c.draft, c.manifest, tensors, (graph for graph, _ in c.stages))
 
 
 def _require_described_shapes(manifest: Manifest, tensors: Tensors) -> None:
@@ -257,11 +257,17 @@ def _run(c: Compilation, graph: Graph, names: Collection[str]) -> dict[str, Arra
     return tensor_values(graph, set(names), c.sample, c.bench.libraries)
 
 
-def record_self_test(draft: Draft, manifest: Manifest, tensors: Tensors) -> None:
+def record_self_test(
+    draft: Draft, manifest: Manifest, tensors: Tensors, graphs: Iterable[Graph]
+) -> None:
     """Store the bundle's inputs and each stage's outputs, out of `tensors`."""
     specs = (*manifest.inputs, *(tensor for stage in manifest.stages for tensor in stage.outputs))
     names = list(dict.fromkeys(spec.name for spec in specs))
     path = draft.file(SELF_TEST)
     path.unlink(missing_ok=True)  # it may be a link to the previous bundle's
     np.savez(path, **{str(i): tensors[name] for i, name in enumerate(names)})  # type: ignore[arg-type]
-    manifest.self_test = SelfTest(file=SELF_TEST, tensors=names)
+    picked: set[str] = set()  # in FP32 too, a last bit reorders what nearly ties
+    for graph in graphs:
+        add_picked(graph, picked)
+    selections = sorted(picked.intersection(names))
+    manifest.self_test = SelfTest(file=SELF_TEST, tensors=names, selections=selections)

@@ -36,6 +36,15 @@ def fragile_tensors(graph: Graph) -> set[str]:
     return found
 
 
+def add_picked(graph: Graph, picked: set[str]) -> None:
+    """Add what follows from the place of a largest value. A TopK's sorted values do not."""
+    for node in graph.nodes:
+        if any(tensor.name in picked for tensor in reads(node)):
+            picked.update(tensor.name for tensor in writes(node))
+        elif is_op(node, "ArgMax", "ArgMin", "TopK"):
+            picked.add(node.outputs[-1].name)
+
+
 def _is_discontinuous(node: gs.Node) -> bool:
     if is_op(node, "Cast") and is_float(node.inputs[0]):
         return node.outputs[0].dtype not in (np.float16, np.float32, np.float64)

@@ -154,6 +154,23 @@ def test_candidates_that_tie_may_come_in_either_order(cli):
     assert "The self-test passed" in cli("verify", "shapes.jedic").out
 
 
+def test_they_may_in_fp32_too_but_may_not_change(machines, cli, monkeypatch):
+    machines.jetson()
+    cli("compile", "zoo:shapes", "--precision", "fp32", "--embed")
+    stored = runtime._stored
+
+    def spoil_candidates(change):
+        def store(array, port):
+            return stored(change(array) if array.shape[2:] == (6,) else array, port)
+
+        monkeypatch.setattr(runtime, "_stored", store)
+
+    spoil_candidates(lambda rows: rows[:, ::-1])
+    assert "The self-test passed" in cli("verify", "shapes.jedic").out
+    spoil_candidates(lambda rows: rows * 1.01)
+    assert "'candidates' is off" in cli("verify", "shapes.jedic", status=1).err
+
+
 @pytest.mark.parametrize("axes", [(0, 1, 2), (0, 2, 1)])
 def test_only_whole_candidates_may_change_places(axes):
     rng = np.random.default_rng(0)

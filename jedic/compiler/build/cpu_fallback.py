@@ -78,7 +78,8 @@ def move_to_cpu(
         stored = test.read(draft.folder)
         inputs = {tensor.name: stored[tensor.name] for tensor in manifest.inputs}
         tensors = run_stages(draft, manifest, inputs, plugins, quantized=True)
-        record_self_test(draft, manifest, tensors)
+        graphs = (load(draft.folder / stage.onnx) for stage in manifest.stages)
+        record_self_test(draft, manifest, tensors, graphs)
 
 
 def _estimate_again(draft: Draft, manifest: Manifest) -> None:

@@ -14,9 +14,8 @@ from typing import Sequence
 from jedic.arrays import relative_error
 from jedic.bundle.manifest import Manifest, plan_kinds
 from jedic.errors import JedicError
-from jedic.ir import Graph
 from jedic.ir.evaluate import open_session
-from jedic.ir.nodes import is_op, reads, writes
+from jedic.ir.probes import add_picked
 from jedic.models import load
 from jedic.passes.lowering import lower
 from jedic.runtime.selftest import is_selection
@@ -39,7 +38,7 @@ def record_rounding(folder: Path, manifest: Manifest, plugins: Sequence[str]) ->
     with suppress(JedicError):  # ONNX Runtime cannot run here, so the usual limits hold
         for stage, is_narrow in zip(stages, narrow):
             graph = load(folder / stage.onnx)
-            _add_picked(graph, picked)
+            add_picked(graph, picked)
             if is_narrow and stage.precision == "fp16":
                 graph = lower(graph, "fp16", strongly_typed=True, dla=False, io_types={}).graph
             edges = graph.inputs, graph.outputs
@@ -49,12 +48,3 @@ def record_rounding(folder: Path, manifest: Manifest, plugins: Sequence[str]) ->
             errors = [relative_error(tensors[name], expected[name]) for name in names]
             rounding.append(max(filter(math.isfinite, errors), default=0.0))
         test.rounding, test.selections = rounding, sorted(picked.intersection(test.tensors))
-
-
-def _add_picked(graph: Graph, picked: set[str]) -> None:
-    """Add what follows from the place of a largest value. A TopK's sorted values do not."""
-    for node in graph.nodes:
-        if any(tensor.name in picked for tensor in reads(node)):
-            picked.update(tensor.name for tensor in writes(node))
-        elif is_op(node, "ArgMax", "ArgMin", "TopK"):
-            picked.add(node.outputs[-1].name)
