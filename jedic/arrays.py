@@ -46,6 +46,16 @@ def unordered_error(found: Array, expected: Array) -> float:
     return max(relative_error(*pair) for pair in both_ways)
 
 
+def selection_error(found: Array, expected: Array) -> float:
+    """Return the error in what a TopK or ArgMax picks, where a near tie may fall either way.
+
+    A class number that flips may change by any amount, so those count by their share.
+    """
+    error = unordered_error(found, expected)
+    is_whole = expected.dtype.kind != "f" and 0 < error < np.inf
+    return min(error, float(np.mean(found != expected))) if is_whole else error
+
+
 def partwise_error(found: Array, expected: Array, noise: float = 0.0) -> float:
     """Return the worst relative error of the whole and of its parts, such as boxes and scores.
 

@@ -8,7 +8,7 @@ from typing import Collection, Mapping, Sequence
 
 import numpy as np
 
-from jedic.arrays import Array, relative_error, unordered_error
+from jedic.arrays import Array, relative_error, selection_error
 from jedic.bundle.manifest import Manifest, TensorSpec
 from jedic.bundle.reader import open_whole
 from jedic.errors import JedicError
@@ -100,7 +100,7 @@ def _run(
                 if is_selection(spec, picked) and tolerance > TOLERANCES["fp32"]:
                     skipped[spec.name] = None
                     continue
-                measure = unordered_error if spec.name in picked else relative_error
+                measure = selection_error if spec.name in picked else relative_error
                 errors[spec.name] = measure(slot.peek(spec.name), expected[spec.name])
             tensor = max(errors, key=errors.__getitem__, default=None)
             check = StageCheck(index, stream.device, tensor, errors.get(tensor or "", 0), tolerance)

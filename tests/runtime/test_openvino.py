@@ -165,6 +165,20 @@ def test_rows_that_a_tie_puts_in_another_order_are_no_fault(build, run, monkeypa
     assert run(bundle, {"x": noise(50)})[1] == 1
 
 
+@needs_openvino
+def test_ranked_rows_must_still_have_the_right_values(build, run, caplog, monkeypatch):
+    body = "best, places = TopK(x, k) y = Gather(x, places)"
+    bundle, right = build(parse("float[50] x", body, k=[9]), target="cpu"), OpenVinoProgram.run
+
+    def slightly_off(program, arrays):
+        right(program, arrays)
+        arrays["y"] *= 1.02
+
+    monkeypatch.setattr(OpenVinoProgram, "run", slightly_off)
+    run(bundle, {"x": noise(50)})
+    assert "'y' differs" in caplog.text
+
+
 @pytest.mark.parametrize(("asked", "warns"), [(None, False), ("openvino", True)])
 def test_without_it_onnx_runtime_runs_the_stage(build, run, caplog, monkeypatch, asked, warns):
     monkeypatch.setitem(sys.modules, "openvino", None)

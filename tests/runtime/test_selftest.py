@@ -8,7 +8,7 @@ import pytest
 from onnx import helper
 
 from jedic import JedicError
-from jedic.arrays import unordered_error
+from jedic.arrays import selection_error, unordered_error
 from jedic.runtime.selftest import verify
 from tests.backends.models import frames, save, with_selection
 from tests.doubles.tensorrt import runtime
@@ -185,3 +185,12 @@ def test_only_whole_candidates_may_change_places(axes):
 
     assert error(reordered) == 0
     assert min(error(mixed), error(repeated), error(stored[::-1])) > 0.1
+
+
+def test_a_class_that_flips_at_a_near_tie_counts_by_its_share_of_the_map():
+    stored = np.random.default_rng(0).integers(3, size=(1, 64, 64), dtype=np.int32)
+    flipped = stored.copy()
+    flipped[0, 5, 5] = 20
+
+    assert selection_error(flipped, stored) == 1 / 4096
+    assert selection_error(stored.transpose(0, 2, 1), stored) > 0.5

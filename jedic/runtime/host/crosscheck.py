@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from jedic.arrays import Array, relative_error
+from jedic.arrays import Array, relative_error, selection_error
 from jedic.bundle.manifest import Stage
 from jedic.bundle.reader import Bundle
 from jedic.errors import JedicError, Unavailable
@@ -47,7 +47,9 @@ def _reference_run(bundle: Bundle, stage: Stage) -> dict[str, Array] | None:
 
 
 def _differs(found: Array, expected: Array, in_int8: bool, ranked: bool) -> bool:
-    if ranked:  # a last bit reorders the rows, and picks some others
+    if ranked and not in_int8:
+        return selection_error(found, expected) > _FLOAT_TOLERANCE
+    if ranked:  # INT8's rounding picks many other rows
         found, expected = np.sort(found, axis=None), np.sort(expected, axis=None)
         return expected.dtype.kind == "f" and relative_error(found, expected) > _RANKED_TOLERANCE
     if expected.dtype.kind == "f":
