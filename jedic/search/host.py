@@ -16,7 +16,8 @@ from jedic.wording import about
 USUAL_FRAME = 1920, 1080
 
 # Of one EPYC core, rounded. The times under the GIL are from `python -m benchmarks host`.
-_RESIZE_NS, _NORMALIZE_NS, _SCAN_NS = 2.0, 0.4, 0.3  # for a pixel, an input, an output value
+_RESIZE_NS = 2.0  # for a pixel
+_NORMALIZE_NS, _SCAN_NS = 0.4, 0.3  # for a value of the input, and of the output
 _ANTIALIAS_NS, _ENLARGE_NS = 6.0, 3.0  # for a pixel of the frame: Pillow's filters, a class map
 _COPY_NS = 0.03  # for a byte
 _SCHEDULING_MS, _SUPPRESSING_MS = (0.1, 0.03), (0.1, 0.05)  # for a batch, and for each frame
@@ -79,9 +80,9 @@ def record_host(app: Application, manifest: Manifest, target: Target) -> None:
     report.estimated_host_fps, report.estimated_end_to_end_fps = host_fps, min(fps, host_fps)
     if on_cpu or not app.takes_images:
         return
-    advice = [f"The host is the bottleneck, at about {about(host_fps)} images/s."] * (
-        host_fps < fps
-    )
+    advice = []
+    if host_fps < fps:
+        advice.append(f"The host is the bottleneck, at about {about(host_fps)} images/s.")
     if app.task.embedding is None and app.task.is_built_in:
         embedded = host_cost(app, manifest, target, embedded=True).fps()
         report.estimated_embedded_fps = min(fps, embedded)

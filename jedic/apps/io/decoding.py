@@ -270,9 +270,10 @@ def _open(where: Path | str, name: str, patience: float | None) -> Any:
 
 
 class _Gaps:
-    """Notices the stretches that FFmpeg cannot parse, and passes by without an error.
+    """Detects the parts of a video that FFmpeg skips without an error.
 
-    Both bytes and time must be missing. A variable rate lacks only time, and a joint bytes.
+    Both bytes and time must be missing: a variable frame rate skips only time, and the seam of
+    two joined files only bytes.
     """
 
     def __init__(self, container: str, fps: float) -> None:

@@ -1,4 +1,4 @@
-"""A run's frames, and the open video that FFmpeg's decoder and OpenCV's capture both are."""
+"""Frames, and the interface of the video readers that produce them."""
 
 from __future__ import annotations
 

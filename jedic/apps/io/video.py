@@ -121,6 +121,7 @@ class VideoFile(VideoReader):
 def _decoder(
     where: Path | str, name: str, patience: float = STALL, *, in_parallel: bool = False
 ) -> VideoDecoder:
+    # PyAV is slow to import, and most runs have no video.
     from jedic.apps.io.decoding import VideoDecoder
 
     return VideoDecoder(where, name, patience, in_parallel=in_parallel)

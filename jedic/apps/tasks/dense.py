@@ -64,9 +64,8 @@ class Enhance(Application):
         pixels = pixels[top : top + new_height, left : left + new_width]
         if self.options["resize"] == "stretch":
             # Larger than the image only where the model made that many pixels.
-            zoom = max(
-                min(zoom_x, max(new_width / placement.width, new_height / placement.height)), 1
-            )
+            available = max(new_width / placement.width, new_height / placement.height)
+            zoom = max(min(zoom_x, available), 1)
             size = round(placement.width * zoom), round(placement.height * zoom)
             pixels = cv2.resize(pixels, size, interpolation=cv2.INTER_CUBIC)
         return Picture(pixels)

@@ -203,9 +203,8 @@ class Preprocessor:
         if (width, height) == (new_width, new_height):
             return _resize(pixels, new_width, new_height, interpolation, into)
         if new_width * new_height <= _MOST_CROPPED * width * height:
-            return _resize(pixels, new_width, new_height, interpolation)[
-                y : y + height, x : x + width
-            ]
+            resized = _resize(pixels, new_width, new_height, interpolation)
+            return resized[y : y + height, x : x + width]
         # All of a long, thin strip would take gigabytes at this scale, so it is cut first.
         rows, columns = pixels.shape[:2]
         part = pixels[y * rows // new_height :, x * columns // new_width :]

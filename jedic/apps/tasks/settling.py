@@ -118,7 +118,7 @@ def is_file(preprocess: Preprocess) -> bool:
 
 
 def of_flag(preprocess: Preprocess, model: Signature, sizing: Mapping[str, Any] | None) -> Provided:
-    """A preset normalizes. Where `sizing` is only an application's habit, two also resize."""
+    """A preset sets the normalization. `clip` and `imagenet` also replace a default `sizing`."""
     if preprocess is None or isinstance(preprocess, Mapping):
         return Provided(preprocess or {}, "as given" if preprocess else "")
     if configuration := named_file(preprocess):

@@ -33,7 +33,7 @@ def record_rounding(folder: Path, manifest: Manifest, plugins: Sequence[str]) ->
         return
     expected = test.read(folder)
     tensors = {tensor.name: expected[tensor.name] for tensor in manifest.inputs}
-    picked: set[str] = set()
+    picked: set[str] = set()  # found again, as a stored bundle may not list them
     rounding = []
     with suppress(JedicError):  # ONNX Runtime cannot run here, so the usual limits hold
         for stage, is_narrow in zip(stages, narrow):

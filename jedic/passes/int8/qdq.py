@@ -82,7 +82,7 @@ def quantize_weights(graph: Graph, device_of: DeviceOf) -> None:
 
 
 def rounded_weights(weights: Array) -> Array:
-    """Return the values that INT8 makes of a `Kernel`'s weights."""
+    """Return the values that INT8 makes of the weights in a `LayerWeights`."""
     rows = weights.reshape(weights.shape[0] * weights.shape[1], -1)
     scales = _weight_scales(rows, 0, on_grid=False)[:, None]
     return np.asarray(np.round(rows / scales) * scales).reshape(weights.shape)

@@ -15,11 +15,8 @@ def round_by_ranges(graph, layers):
         if not getattr(layer, "precision", None)
         and all(tensor._range for tensor in (*layer._inputs, *layer._outputs))
     }
-    fused, weights, nodes = (
-        _before_a_relu(graph, in_int8),
-        {x.name: x for x in graph.initializer},
-        [],
-    )
+    fused, nodes = _before_a_relu(graph, in_int8), []
+    weights = {x.name: x for x in graph.initializer}
 
     def constant(name, values):
         graph.initializer.append(onnx.numpy_helper.from_array(values, name))
